@@ -15,6 +15,7 @@ ABLATIONS: dict[str, dict[str, object]] = {
     "the item signal": {"model.item_signal": False},
     "dropout": {"model.dropout": 0.0},
     "cold candidates": {"model.hide_lists": 0.0},
+    "calibration": {"model.calibration": False},
     "masked histories": {"model.hide_histories": 0.0},
 }
 

@@ -189,4 +189,7 @@ def compute_sampled_softmax_loss(
         # A finite fill keeps the gradient finite in a row that is fully masked.
         corrected_logits = jnp.where(mask, corrected_logits, -1e9)
     log_normalizer = jax.nn.logsumexp(corrected_logits, axis=-1)
-    return jnp.sum(target_weights, axis=-1) * log_normalizer - jnp.sum(target_weights * logits, axis=-1)
+    target_logits = jnp.where(target_weights != 0, logits, 0)  # 0 times an infinite logit would be NaN.
+    return jnp.sum(target_weights, axis=-1) * log_normalizer - jnp.sum(
+        target_weights * target_logits, axis=-1
+    )

@@ -2,7 +2,6 @@ import functools
 import os
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -44,7 +43,7 @@ def make_tiny_run(tmp_path_factory):
 
     def copy_trained_run(name="first", model="pif"):
         workdir = shutil.copytree(train_once(name, model), tmp_path_factory.mktemp(name) / "run")
-        os.utime(workdir / "config.json", ns=(time.time_ns(), time.time_ns()))
+        tiny_runs.set_export_time(workdir)
         return workdir
 
     return copy_trained_run

@@ -65,7 +65,7 @@ def make_small_dataset():
 
 def make_config(name, **changes):
     """Returns a built-in config with a small model. In `changes`, model__dim stands for model.dim."""
-    config = listrec.load_config(name, {"task": changes.pop("task", "recommend_lists")})
+    config = listrec.load_config(name, {"task": changes.pop("task")} if "task" in changes else {})
     keys = dict(flatten_config(config)).keys()
     settings = {key: value for key, value in QUICK.items() if key in keys}
     settings["train.rounds"] = min(config.train.rounds, 3)

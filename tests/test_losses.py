@@ -77,3 +77,14 @@ def test_sampled_softmax_equals_the_softmax_over_what_it_represents():
         logits, weights, log_correction=np.log([1, 1, 3, 1]), mask=np.array([True, True, True, False])
     )
     assert loss == pytest.approx(-weights[:2] @ log_softmax([1, 2, 0.5, 0.5, 0.5])[:2])
+
+
+def test_masked_infinite_logit_has_no_effect():
+    def compute_loss(logits):
+        return losses.compute_sampled_softmax_loss(
+            logits, np.array([1.0, 0, 0]), mask=np.array([True, True, False])
+        )
+
+    loss, gradient = jax.value_and_grad(compute_loss)(np.array([1, 0, -np.inf], np.float32))
+    np.testing.assert_allclose(loss, math.log1p(math.exp(-1)), rtol=1e-6)
+    np.testing.assert_allclose(gradient, np.array([-1, 1, 0]) / (1 + math.e), rtol=1e-5)

@@ -1,10 +1,13 @@
 """Runs that train in an instant, on the tables of successive nights, for tests of edits and publishing."""
 
+import dataclasses
+
 import pandas as pd
 import support
 
 import listrec_jax as listrec
-from listrec_jax.storage import live_directory
+from listrec_jax.data.export_times import ExportTimes
+from listrec_jax.storage.run_directory import RunDirectory
 
 # Each list's items, one character each, and its row of `lists`.
 _FIRST = {
@@ -36,15 +39,20 @@ def train_tiny_run(name, model, workdir):
     return support.train_run(model, dataset, workdir).workdir
 
 
-def publish_run(workdir, live, **options):
-    """Publishes without the quality gate."""
-    with live_directory.open_publisher(live) as publisher:
-        return publisher.publish_run(workdir, **options)
+def publish_run(workdir, live):
+    return listrec.publish(workdir, to=live, force=True).version
 
 
 def roll_back(live):
-    with live_directory.open_publisher(live) as publisher:
-        return publisher.roll_back()
+    return listrec.publish(to=live, rollback=True).version
+
+
+def set_export_time(workdir):
+    """Makes the tables of a finished run as new as this call."""
+    directory = RunDirectory(workdir)
+    directory.write_header(
+        dataclasses.replace(directory.read_header(), export=ExportTimes.from_current_time())
+    )
 
 
 def get_served_ids(run, user="ann"):

@@ -161,3 +161,11 @@ def compute_dot_products(queries: Array, table: Array) -> Array:
     if len(queries) <= 4:
         return np.vecdot(queries[:, None], table)
     return (queries.astype(np.float64) @ table.T.astype(np.float64)).astype(np.float32)
+
+
+def replace_rows(table: np.ndarray, indices: np.ndarray, rows: Array) -> np.ndarray:
+    """Returns a copy of the host `table` with `rows` at `indices`. Indices beyond its end append rows."""
+    replaced = np.empty((max(len(table), indices.max() + 1), *table.shape[1:]), table.dtype)
+    replaced[: len(table)] = table
+    replaced[indices] = rows
+    return replaced

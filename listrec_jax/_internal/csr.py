@@ -139,9 +139,32 @@ def take_rows(matrix: csr_array, rows: np.ndarray) -> csr_array:
 
 def replace_rows(matrix: csr_array, indices: np.ndarray, rows: csr_array) -> csr_array:
     """Returns `matrix` with `rows` at `indices`. Indices that continue from its last row append rows."""
-    source_rows = np.arange(max(matrix.shape[0], indices.max() + 1))
-    source_rows[indices] = matrix.shape[0] + np.arange(len(indices))
-    return vstack([matrix, rows], format="csr")[source_rows]
+    order = np.argsort(indices)
+    indices, rows = indices[order], rows[order]
+    height = max(matrix.shape[0], indices.max(initial=-1) + 1)
+    row_starts = np.pad(matrix.indptr, (0, height - matrix.shape[0]), mode="edge")
+    counts = np.diff(row_starts)
+    counts[indices] = count_per_row(rows)
+    # The entries between two replaced rows are copied as one slice.
+    kept_slices = list(map(slice, [0, *row_starts[indices + 1]], [*row_starts[indices], None]))
+    new_slices = [*itertools.starmap(slice, itertools.pairwise(rows.indptr)), slice(0)]
+
+    def splice_arrays(kept: np.ndarray, new: np.ndarray) -> np.ndarray:
+        pairs = zip(kept_slices, new_slices, strict=True)
+        return np.concatenate([part for first, second in pairs for part in (kept[first], new[second])])
+
+    columns, values = splice_arrays(matrix.indices, rows.indices), splice_arrays(matrix.data, rows.data)
+    return build_csr(counts, columns, matrix.shape[1], values)
+
+
+def concatenate_rows(first: csr_array, second: csr_array) -> csr_array:
+    """Returns each row of `first` followed by that of `second`: their sum, if they share no entry."""
+    positions = repeat_per_entry(second, first.indptr[1:])
+    columns, values = (
+        np.insert(first.indices, positions, second.indices),
+        np.insert(first.data, positions, second.data),
+    )
+    return _build_unchecked(values, columns, first.indptr + second.indptr, first.shape[1])
 
 
 def group_equal_rows(matrix: csr_array) -> tuple[np.ndarray, np.ndarray]:

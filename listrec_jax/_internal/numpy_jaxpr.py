@@ -30,7 +30,7 @@ _ELEMENTWISE: dict[str, Operation] = {name: getattr(np, name) for name in _UFUNC
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater,
     "ge": np.greater_equal, "and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert,
     "copy": np.asarray, "stop_gradient": np.asarray, "one_minus_square": lambda x: 1 - x * x,
-    "rsqrt": lambda x: 1 / np.sqrt(x), "logistic": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
+    "rsqrt": lambda x: 1 / np.sqrt(x), "logistic": lambda x: 1 / (1 + np.exp(np.minimum(-x, 88))),
     "clamp": lambda low, x, high: np.clip(x, low, high),
 }  # fmt: skip
 _REDUCTIONS = {"reduce_sum": np.add, "reduce_max": np.maximum, "reduce_min": np.minimum}

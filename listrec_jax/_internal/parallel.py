@@ -80,10 +80,13 @@ def make_data_parallel_step[T](step: Callable[..., T]) -> Callable[..., T]:
 
     def run_step(state: PyTree, shared: PyTree, sharded: PyTree = ()) -> T:
         placeholder = np.zeros(jax.device_count(), np.int32)  # pmap requires one mapped argument.
-        return mapped_step(
-            *replicate_tree((state, shared)),
-            *shard_rows(jax.tree.map(select_host_rows, (sharded, placeholder))),
-        )
+        # Under JAX_ENABLE_X64, a 32-bit state still gets 32-bit steps. Their hashes rely on that width.
+        has_doubles = any(np.ndim(leaf) and leaf.dtype == np.float64 for leaf in jax.tree.leaves(state))
+        with jax.enable_x64(jax.config.jax_enable_x64 and has_doubles):
+            return mapped_step(
+                *replicate_tree((state, shared)),
+                *shard_rows(jax.tree.map(select_host_rows, (sharded, placeholder))),
+            )
 
     return run_step
 

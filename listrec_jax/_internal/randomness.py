@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 
 from listrec_jax.types import Key
 
@@ -30,4 +31,8 @@ def split_key(key: Key, count: int) -> list[jax.Array]:
 def sample_random_bits(key: Key, shape: tuple[int, ...], stream: jax.Array | int = 0) -> jax.Array:
     """Returns uint32 values from XLA's own generator. The streams of one key are independent."""
     state = jnp.resize(get_key_data(key) + jnp.uint32(stream), (4,))
-    return jax.random.bits(jax.random.wrap_key_data(state, impl="rbg"), shape)
+    # XLA's generator has one state, so JAX's own rule for `vmap` would use only the first key.
+    sample_bits = sequential_vmap(
+        lambda state: jax.random.bits(jax.random.wrap_key_data(state, impl="rbg"), shape, jnp.uint32)
+    )
+    return sample_bits(state)

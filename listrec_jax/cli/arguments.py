@@ -181,6 +181,13 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_flag("--port", type=int, default=8000, help="0 selects a free one (default: %(default)s)")
     add_flag("--workers", type=int, default=1, help="the number of processes (default: %(default)s)")
+    add_flag(
+        "--keep_alive",
+        type=int,
+        default=75,
+        metavar="SECONDS",
+        help="of an idle connection (default: %(default)s)",
+    )
     add_plugin_flag(parser)
 
 

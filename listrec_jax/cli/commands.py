@@ -100,7 +100,12 @@ def _run_export(options: Namespace) -> None:
 
 def _run_serve(options: Namespace) -> None:
     listrec.serve(
-        options.workdir, host=options.host, port=options.port, workers=options.workers, plugins=options.plugin
+        options.workdir,
+        host=options.host,
+        port=options.port,
+        workers=options.workers,
+        keep_alive=options.keep_alive,
+        plugins=options.plugin,
     )
 
 

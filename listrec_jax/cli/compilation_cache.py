@@ -16,7 +16,9 @@ _READ_ERROR = re.compile(r"Error reading persistent compilation cache entry for 
 def enable_cache() -> None:
     """Sets JAX's environment variables, unless they are set. Call it before JAX is imported."""
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    if _DIRECTORY_VARIABLE not in os.environ:  # A directory of the user's may hold other programs' entries.
+    if _DIRECTORY_VARIABLE in os.environ:  # A directory of the user's may hold other programs' entries.
+        return
+    with contextlib.suppress(RuntimeError):  # Without a home directory, there is no cache.
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ[_DIRECTORY_VARIABLE] = str(cache_home / "listrec" / "jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MAX_CACHE_BYTES))

@@ -14,7 +14,7 @@ def run_evaluate(options: Namespace) -> None:
 def run_publish(options: Namespace) -> None:
     limits = {
         name: value
-        for name in ("max_shrinkage", "significance")
+        for name in ("max_shrinkage", "max_change", "significance")
         if (value := getattr(options, name)) is not None
     }
     publication = listrec.publish(

@@ -12,7 +12,7 @@ def add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_publish_flags(parser: argparse.ArgumentParser) -> None:
     add_flag = parser.add_argument
-    add_flag("--workdir", help="the run to publish")
+    add_flag("--workdir", help="the run to publish, or a live directory with its edits")
     add_flag("--to", required=True, metavar="LIVE", help="the live directory")
     add_flag("--force", action="store_true", help="publish even if a check fails")
     add_flag("--rollback", action="store_true", help="return to the previous model, without --workdir")
@@ -23,10 +23,16 @@ def add_publish_flags(parser: argparse.ArgumentParser) -> None:
         help="by how much the lists, users, items or a table may shrink (default: 0.1)",
     )
     add_flag(
+        "--max_change",
+        type=float,
+        metavar="FRACTION",
+        help="how much of a table of the live model may be gone or changed (default: 0.2)",
+    )
+    add_flag(
         "--significance",
         type=float,
         metavar="P",
-        help="the p-value below which a worse run fails (default: 0.05)",
+        help="the p-value below which a worse run fails (default: 0.025)",
     )
     add_plugin_flag(parser)
 

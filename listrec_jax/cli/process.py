@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import platform
+import re
 import signal
 import socket
 import sys
@@ -23,6 +24,7 @@ CLEANUP_TIMEOUT_SECONDS = 10
 _SIGNAL_STATUS_BASE = 128  # A shell reports a process that signal n ended as 128 + n.
 _BROKEN_PIPE_STATUS = _SIGNAL_STATUS_BASE + 13
 _RESUME_HINT = "the same command with the same --workdir resumes"
+_XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|bad_alloc")
 _SWITCH_INTERVAL_SECONDS = 0.0005  # How long a thread that returns from XLA may wait for the GIL.
 _GC_ALLOCATION_COUNT = 50_000  # Between collections. Tracing and lazy imports also create little garbage.
 _MALLOC_OPTIONS = {  # By their numbers in malloc.h.
@@ -46,6 +48,11 @@ def run_program(program: Callable[[], object]) -> int:
         return _BROKEN_PIPE_STATUS
     except MemoryError as error:
         print("error: out of memory", *filter(None, [str(error)]), sep=": ", file=sys.stderr)
+        return 1
+    except RuntimeError as error:  # `JaxRuntimeError`, without importing JAX.
+        if not _XLA_OUT_OF_MEMORY.search(first_line := str(error).partition("\n")[0]):
+            raise
+        print(f"error: out of memory: {first_line}", file=sys.stderr)
         return 1
     except (ListrecError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

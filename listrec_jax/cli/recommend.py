@@ -12,6 +12,7 @@ import pandas as pd
 
 import listrec_jax as listrec
 from listrec_jax._internal.logs import logger
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.cli import id_files
 from listrec_jax.cli.output import format_table, write_output
 from listrec_jax.cli.recommend_flags import ID_FLAGS
@@ -25,8 +26,7 @@ _USER_FLAGS = ("all_users", "include_seen", "fallback", "explain", "variety", "n
 
 
 def run_recommend(options: Namespace) -> None:
-    # An unknown format is rejected before any work is done.
-    suffix = files.get_table_suffix(options.output) if options.output else ".csv"
+    suffix = _get_output_suffix(options.output)
     flags = vars(options)
     recommender = listrec.load(options.workdir)
     task = TASKS[recommender.task]
@@ -43,8 +43,7 @@ def run_recommend(options: Namespace) -> None:
             persist=False,
         )
     if withdrawn_ids := ids.pop("withdraw"):
-        lists, items = (withdrawn_ids, None) if task.target == "list" else (None, withdrawn_ids)
-        recommender.withdraw(lists, items=items, persist=False)
+        recommender.withdraw(**{f"{task.target}s": withdrawn_ids}, persist=False)
     result = _query_recommender(recommender, options, ids)
 
     if "reason_ids" in result:
@@ -53,9 +52,13 @@ def run_recommend(options: Namespace) -> None:
 
 
 def run_predict(options: Namespace) -> None:
-    if options.output:
-        files.get_table_suffix(options.output)
+    _get_output_suffix(options.output)
     _write_result(listrec.predict(options.workdir, options.pairs_file), options.output)
+
+
+def _get_output_suffix(output: Path | None) -> str:
+    """Rejects a URL or an unknown format, so call it before any work is done."""
+    return files.get_table_suffix(to_local_path(output, "output")) if output else ".csv"
 
 
 def _write_result(result: pd.DataFrame, output: Path | None) -> None:

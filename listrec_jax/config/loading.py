@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config.overrides import assign_setting
 from listrec_jax.config.sections import EvalConfig, flatten_config, make_default_config
 from listrec_jax.data.tasks import PREDICT_RATINGS, TASKS
@@ -76,7 +77,7 @@ def _load_file(specifier: str) -> ConfigDict:
     if not (colon and variant.isidentifier()):
         name, variant = specifier, ""
     built_in_names = list_config_names()
-    path = CONFIG_DIRECTORY / f"{name}.py" if name in built_in_names else Path(name).expanduser()
+    path = CONFIG_DIRECTORY / f"{name}.py" if name in built_in_names else to_local_path(name, "config")
     if not path.is_file():
         raise make_unknown_name_error(
             "config", name if path.stem in built_in_names else path.stem, built_in_names

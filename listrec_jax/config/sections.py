@@ -9,8 +9,9 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from listrec_jax._internal.schema import ConfigSection, Setting
+from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.synthetic import generate
-from listrec_jax.data.tasks import PREDICT_RATINGS, RECOMMEND_LISTS, TASKS
+from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
 from listrec_jax.errors import ListrecError
 from listrec_jax.models import registry
 from listrec_jax.models.base import ConfiguredModel
@@ -49,7 +50,10 @@ class DataConfig(ConfigSection):
         dataclasses.field(default_factory=dict)
     )
     min_rating: Annotated[
-        float | None, Setting("A row of `data.path` with a lower `rating` is no positive pair.", minimum=-1e9)
+        float | None,
+        Setting(
+            "A row with a lower `rating` is a dislike or, in `predict_ratings`, not rated.", minimum=-1e9
+        ),
     ] = None
     list_attributes: Annotated[
         tuple[str, ...], Setting("Further columns of `lists` to keep, for `where` and `max_per`.")
@@ -57,10 +61,25 @@ class DataConfig(ConfigSection):
     item_attributes: Annotated[
         tuple[str, ...], Setting("Likewise of `items`, for the tasks that recommend items.")
     ] = ()
+    attribute_separator: Annotated[
+        str | None, Setting("What separates several values of an attribute in one cell. By default, `|`.")
+    ] = None
+    escape: Annotated[
+        str | None, Setting('`backslash` if the CSV writes a quote as `\\"`; `none` if a backslash is text.')
+    ] = None
+    exported_at: Annotated[
+        str | None,
+        Setting("When the export of the tables began, in ISO 8601. By default, when each file was written."),
+    ] = None
     in_memory: Annotated[
         bool, Setting("True in the saved config of a run on a `Dataset`, which needs its data to be given.")
     ] = False
     split_seed: Annotated[int, Setting("Seed of the split, which all values of `seed` have in common.")] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.exported_at is not None:
+            ExportTimes.from_setting(self.exported_at)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -216,8 +235,6 @@ def check_training_config(config: ConfigDict) -> None:
     check_config(config)
     if config.task != RECOMMEND_LISTS.name and config.eval.protocol == "thesis":
         raise ListrecError(f"eval.protocol=thesis applies only to recommend_lists, got task={config.task}")
-    if config.task == PREDICT_RATINGS.name and config.data.min_rating is not None:
-        raise ListrecError("predict_ratings fits every rating, so data.min_rating must not be set")
     if config.train.init_from == "":
         raise ListrecError("train.init_from is empty; it must name a run or a live directory")
     if config.train.init_from and config.eval.protocol == "thesis":

@@ -136,9 +136,9 @@ class RelevanceModel:
         ).sorted_indices()
 
     def _mask_exclusive_items(self, lists: csr_array) -> np.ndarray:
-        """Returns [users, items]: −∞ for the exclusive items of `lists` [users, lists], and 0 elsewhere."""
+        """Returns [users, items]: a huge penalty for the exclusive items of `lists` [users, lists]."""
         counts = csr.expand_product_terms(lists, self._exclusive_items).toarray()
-        return np.where(counts > 0, np.float32(-np.inf), np.float32(0))
+        return np.where(counts > 0, np.finfo(np.float32).min / 2, np.float32(0))
 
     @functools.cached_property
     def list_counts(self) -> np.ndarray:

@@ -1,13 +1,18 @@
-"""Sets the attributes of added and edited lists. An attribute is one text per list; "" is missing."""
+"""Converts attributes to their stored form: one text with `VALUE_SEPARATOR` between the values."""
 
-import dataclasses
+import re
 from collections.abc import Collection, Mapping
 
+import numpy as np
 import pyarrow as pa
 
-from listrec_jax.data.dataset import Catalog
+from listrec_jax.data.categories import VALUE_SEPARATOR
 from listrec_jax.data.ids import normalize_id
+from listrec_jax.data.table import Table
 from listrec_jax.errors import ListrecError
+
+_ARRAY_TEXT = re.compile(r"""\[\s*(['"].*['"]|-?[\d.]+(,\s*-?[\d.]+)*)?\s*\]|\{[^:]*\}""")
+_ARRAY_ELEMENT = re.compile(r""""([^"]*)"|'([^']*)'(?=\s|,|$)|([^,\s][^,]*)""")
 
 
 def check_attribute_name(
@@ -21,8 +26,15 @@ def check_attribute_name(
         )
 
 
-def format_attribute(value: object, location: str) -> str:
-    """Returns `value` as stored: converted to text as an id is. An error names `location`."""
+def format_attribute(values: object, name: str) -> str:
+    """Returns one value, or a collection of them, as stored."""
+    values = values if isinstance(values, list | tuple | np.ndarray) else [values]
+    texts = (format_value(value, f"each value of the attribute {name!r}") for value in values)
+    return VALUE_SEPARATOR.join(filter(None, texts))
+
+
+def format_value(value: object, location: str) -> str:
+    """Returns `value` converted to text as an id is. An error names `location`."""
     try:
         return normalize_id(value) or ""
     except ListrecError as error:
@@ -41,19 +53,38 @@ def parse_attributes(names: Collection[str], values: Mapping[str, object]) -> di
         raise ListrecError(f"each value of `attributes` must map columns to values, got {values!r:.80}")
     for name in values:
         check_attribute_name(name, names, "attributes")
-    return {name: format_attribute(value, f"the attribute {name!r}") for name, value in values.items()}
+    return {name: format_attribute(value, name) for name, value in values.items()}
 
 
-def set_attributes(catalog: Catalog, values_by_list: Mapping[str, Mapping[str, str]]) -> Catalog:
-    """Returns `catalog` with these values, and with each column padded to its possibly extended lists.
+def read_attribute(table: Table, column: str, separator: str | None = None) -> pa.Array:
+    """Returns a column as stored. A cell may hold an array as JSON, Python or PostgreSQL writes one.
 
-    Columns and list ids that `catalog` lacks are ignored.
+    Args:
+        separator: The value of `data.attribute_separator`.
     """
-    attributes = {}
-    for name, column in catalog.attributes.items():
-        texts = column.to_pylist() + [""] * (len(catalog.lists) - len(column))
-        for list_id, values in values_by_list.items():
-            if name in values and (index := catalog.lists.index.get(list_id)) is not None:
-                texts[index] = values[name]
-        attributes[name] = pa.array(texts, pa.large_string())
-    return dataclasses.replace(catalog, attributes=attributes)
+    cells = table.get_ids(column, optional=True)
+    values_by_cell = [
+        _split_cell(text, separator or VALUE_SEPARATOR) for text in cells.dictionary.to_pylist()
+    ]
+    if separator is None:
+        known_values = {value.strip() for values in values_by_cell for value in values}
+        for other in ",;":
+            is_joined = [_joins_known_values(values, other, known_values) for values in values_by_cell]
+            table.check_rows(
+                column,
+                np.array(is_joined, bool)[cells.indices.to_numpy()],
+                f"seems to be several values; set data.attribute_separator={other!r} if so, or else '|'",
+            )
+    texts = [format_attribute(values, column) for values in values_by_cell]
+    return pa.array(texts, pa.large_string()).take(cells.indices)
+
+
+def _split_cell(text: str, separator: str) -> list[str]:
+    if _ARRAY_TEXT.fullmatch(text):
+        return [next(filter(None, groups), "") for groups in _ARRAY_ELEMENT.findall(text[1:-1])]
+    return text.split(separator)
+
+
+def _joins_known_values(values: list[str], separator: str, known_values: set[str]) -> bool:
+    fields = [field.strip() for field in values[0].split(separator)] if len(values) == 1 else []
+    return len(fields) > 1 and known_values.issuperset(fields) and not all(map(str.isdecimal, fields))

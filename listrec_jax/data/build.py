@@ -1,5 +1,7 @@
 """Builds a `Dataset` from the tables of any reader: normalizes the ids, validates them, and indexes them."""
 
+import dataclasses
+import functools
 import math
 import numbers
 from collections import Counter
@@ -15,7 +17,8 @@ from listrec_jax._internal import csr
 from listrec_jax._internal.logs import logger
 from listrec_jax._internal.resources import check_index_range, get_cpu_count
 from listrec_jax.data import relations, tasks, validation
-from listrec_jax.data.dataset import NO_OWNER, NO_PAIRS, Catalog, Dataset, Pairs, Vocabulary
+from listrec_jax.data.attributes import read_attribute
+from listrec_jax.data.dataset import NO_OWNER, NO_PAIRS, Catalog, Dataset, Pairs, TableRows, Vocabulary
 from listrec_jax.data.indexing import UNKNOWN_INDEX, IdIndex, assign_indices, collect_ids
 from listrec_jax.data.table import Table
 from listrec_jax.data.text import Corpus, join_texts
@@ -54,10 +57,21 @@ class _Attributes:
         text = self.table.get_text(column).cast(pa.large_string()).combine_chunks()
         return self.gather_values(column, text).fill_null("")
 
-    def gather_normalized(self, column: str) -> pa.LargeStringArray:
-        """Returns values of any type as text, converted as ids are."""
-        text = self.table.get_ids(column, optional=True).cast(pa.large_string())
-        return self.gather_values(column, text).fill_null("")
+    def gather_attributes(self, names: Sequence[str], separator: str | None) -> dict[str, pa.Array]:
+        return {
+            name: self.gather_values(name, read_attribute(self.table, name, separator)).fill_null("")
+            for name in names
+        }
+
+    @functools.cached_property
+    def recommendable(self) -> np.ndarray:
+        """[ids] False where a row says so."""
+        flags = pa.array(self.table.get_flags("recommendable") != 0)
+        return np.array(self.gather_values("recommendable", flags).fill_null(True))
+
+    def collect_rows(self, vocabulary: Vocabulary) -> TableRows:
+        flags = self.table.get_flags("recommendable")[self._rows[self.has_row]]
+        return TableRows(vocabulary.ids.filter(self.has_row), flags)
 
 
 def build_dataset(
@@ -65,6 +79,7 @@ def build_dataset(
     min_rating: float | None = None,
     attribute_names: Sequence[str] = (),
     item_attribute_names: Sequence[str] = (),
+    attribute_separator: str | None = None,
 ) -> Dataset:
     """Takes the tables by their standard names. A pair rated below `min_rating` is not a positive.
 
@@ -81,13 +96,17 @@ def build_dataset(
     notes: Counter[str] = Counter()
     shape = len(lists.ids), len(items.ids)
     item_positions = csr.make_empty(*shape).astype(np.int32)
+    item_times = None
     if "list_items" in tables:
-        item_positions = relations.build_item_positions(
-            tables["list_items"], lists.indices["list_items"], items.indices["list_items"], shape, notes
-        )
+        list_rows = Pairs(lists.indices["list_items"], items.indices["list_items"])
+        item_positions = relations.build_item_positions(tables["list_items"], list_rows, shape, notes)
+        item_times = _parse_item_times(tables, list_rows)
     item_attributes = _Attributes(tables, "items", items, notes)
     list_attributes = _Attributes(tables, "lists", lists, notes)
-    catalog = _build_catalog(users, lists, items, list_attributes, item_attributes, attribute_names)
+    catalog = dataclasses.replace(
+        _build_catalog(users, lists, items, list_attributes, item_attributes),
+        attributes=list_attributes.gather_attributes(attribute_names, attribute_separator),
+    )
 
     consumed = follows = disliked_items = disliked_lists = item_rows = NO_PAIRS
     task_errors: dict[str, str] = {}
@@ -110,13 +129,14 @@ def build_dataset(
         if item_rows.values is None or min_rating is not None:
             raise ListrecError(message)
         task_errors |= dict.fromkeys((tasks.RECOMMEND_LISTS.name, tasks.RECOMMEND_ITEMS.name), message)
-    if consumed.times is not None and follows.times is not None:
-        validation.check_timestamp_units(consumed.times, follows.times)
+    times_by_table = {"user_items": consumed.times, "user_lists": follows.times, "list_items": item_times}
+    validation.check_timestamp_units(times_by_table)
 
     notes["lists with no items, never recommended"] = int((csr.count_per_row(item_positions) == 0).sum())
     nonzero_notes = {cause: count for cause, count in notes.items() if count}
     for cause, count in nonzero_notes.items():
-        logger.warning("%s: %s", cause, f"{count:,}")
+        if cause != relations.DISLIKED_ITEMS_NOTE:  # Whether that holds depends on the task.
+            logger.warning("%s: %s", cause, f"{count:,}")
     corpus = Corpus(join_texts(catalog.items.titles, item_attributes.gather_text("text")))
     return Dataset(
         catalog,
@@ -126,11 +146,14 @@ def build_dataset(
         corpus,
         nonzero_notes,
         disliked_lists,
-        has_list_row=list_attributes.has_row if "lists" in tables else None,
-        has_item_row=item_attributes.has_row if "items" in tables else None,
+        item_times=item_times,
+        table_rows={
+            "list": list_attributes.collect_rows(catalog.lists),
+            "item": item_attributes.collect_rows(catalog.items),
+        },
         disliked_items=disliked_items,
-        rating_rows=NO_PAIRS if item_rows.values is None else item_rows,
-        item_attributes={name: item_attributes.gather_normalized(name) for name in item_attribute_names},
+        rating_rows=relations.mask_low_ratings(item_rows, min_rating),
+        item_attributes=item_attributes.gather_attributes(item_attribute_names, attribute_separator),
         task_errors=task_errors,
     )
 
@@ -142,12 +165,18 @@ def _parse_item_rows(table: Table, users: IdIndex, items: IdIndex, task_errors: 
         rows = rows._replace(split_indices=relations.parse_splits(table))
     except ListrecError as error:
         task_errors |= dict.fromkeys((tasks.RECOMMEND_ITEMS.name, tasks.PREDICT_RATINGS.name), str(error))
-    if "rating" in table.columns.column_names:
-        try:
-            table.get_numbers("rating")
-        except ListrecError as error:
-            task_errors[tasks.PREDICT_RATINGS.name] = str(error)
     return rows
+
+
+def _parse_item_times(tables: Mapping[str, Table], rows: Pairs) -> np.ndarray | None:
+    """Returns `Dataset.item_times`. Unreadable times are an error only if a user table is split by time."""
+    try:
+        return relations.parse_item_times(tables["list_items"], rows)
+    except ListrecError as error:
+        if any(table.has_column("timestamp") for name, table in tables.items() if name != "list_items"):
+            raise ListrecError(f"{error}; data.names.list_items:timestamp=- ignores the column") from error
+        logger.warning("ignoring the timestamps of list_items: %s", error)
+        return None
 
 
 def _drop_empty_tables(tables: Mapping[str, Table]) -> dict[str, Table]:
@@ -196,18 +225,16 @@ def _build_catalog(
     items: IdIndex,
     list_attributes: _Attributes,
     item_attributes: _Attributes,
-    attribute_names: Sequence[str],
 ) -> Catalog:
     owners = pa.array(users.indices.get("lists", []), pa.int32())
-    recommendable = pa.array(list_attributes.table.get_flags("recommendable") != 0)
     return Catalog(
         users=Vocabulary(users.ids),
         lists=Vocabulary(lists.ids, list_attributes.gather_text("title")),
         items=Vocabulary(items.ids, item_attributes.gather_text("title")),
         owners=np.array(list_attributes.gather_values("owner_id", owners).fill_null(NO_OWNER)),
         descriptions=list_attributes.gather_text("description"),
-        recommendable=np.array(list_attributes.gather_values("recommendable", recommendable).fill_null(True)),
-        attributes={name: list_attributes.gather_normalized(name) for name in attribute_names},
+        recommendable=list_attributes.recommendable,
+        is_private_item=None if item_attributes.recommendable.all() else ~item_attributes.recommendable,
     )
 
 

@@ -15,6 +15,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 
 NO_CATEGORY = -1
+VALUE_SEPARATOR = "|"  # Between the values of one stored attribute.
 
 _WHOLE_FLOAT = re.compile(r"(-?(?:0|[1-9]\d*))\.0+")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
@@ -35,29 +36,45 @@ def canonicalize_text(text: str) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
+def split_values(text: str) -> list[str]:
+    """Returns the canonical values of a stored attribute."""
+    return [value for value in map(canonicalize_text, text.split(VALUE_SEPARATOR)) if value]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Categories:
-    """The distinct values of one column."""
+    """The distinct values of one column. A list can have several, or none."""
 
-    codes: np.ndarray  # [lists] the category of each list, or NO_CATEGORY
+    memberships: csr_array  # [lists, categories] ones
     code_by_text: dict[str, int]
 
     @classmethod
     def from_texts(cls, texts: pa.Array) -> Self:
-        """Takes one text per list, where "" is a missing value."""
+        """Takes one text per list, which has its values with `VALUE_SEPARATOR` between them."""
         encoded = texts.dictionary_encode()
         code_by_text: dict[str, int] = {}
-        codes = [
-            code_by_text.setdefault(text, len(code_by_text)) if text else NO_CATEGORY
-            for text in map(canonicalize_text, encoded.dictionary.to_pylist())
+        rows = [
+            [code_by_text.setdefault(value, len(code_by_text)) for value in split_values(text)]
+            for text in encoded.dictionary.to_pylist()
         ]
-        return cls(np.array(codes)[encoded.indices.to_numpy()], code_by_text)
+        return cls(csr.from_rows(rows, len(code_by_text))[encoded.indices.to_numpy()], code_by_text)
+
+    @classmethod
+    def from_codes(cls, codes: np.ndarray, category_count: int) -> Self:
+        """Takes the one category of each list, or NO_CATEGORY."""
+        has_category = codes != NO_CATEGORY
+        return cls(csr.build_csr(has_category, codes[has_category], category_count), {})
 
     @functools.cached_property
     def members(self) -> csr_array:
         """[categories, lists] ones."""
-        lists = np.flatnonzero(self.codes != NO_CATEGORY)
-        return csr.from_pairs(self.codes[lists], lists, (self.codes.max() + 1, len(self.codes)))
+        return self.memberships.T.tocsr()
+
+    def find_members(self, codes: list[int]) -> np.ndarray:
+        """Returns [lists] whether each list has one of `codes`."""
+        is_member = np.zeros(self.memberships.shape[0], bool)
+        is_member[csr.take_rows(self.members, np.array(codes, int)).indices] = True
+        return is_member
 
     @functools.cached_property
     def _codes_by_number(self) -> dict[decimal.Decimal, list[int]]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,13 +15,16 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.categories import NO_CATEGORY, Categories
-from listrec_jax.data.ids import normalize_id, normalize_id_array
+from listrec_jax.data.export_times import ExportTimes
+from listrec_jax.data.ids import normalize_id, normalize_id_array, strip_formatting
 from listrec_jax.data.tasks import RECOMMEND_LISTS, Task
 from listrec_jax.data.text import Corpus, join_texts
 
 TRAIN, VALIDATION, TEST = range(3)
 NO_OWNER = NO_CATEGORY
 OWNER_COLUMN = "owner_id"
+MAX_TITLE_LENGTH = 1000
+ITEM_TIMES_DIGEST = "timestamps of list_items"
 
 # How runs of format 1 store ids that were floats: Arrow wrote 2.0000000001e+10, and pandas wrote 7.0.
 _EXPONENT_FLOAT = r"^-?\d(\.\d+)?e\+1[0-4]$"
@@ -64,19 +68,47 @@ class Vocabulary:
     def has_titles(self) -> bool:
         return bool(pc.any(pc.not_equal(self.titles, "")).as_py())
 
+    @functools.cached_property
+    def short_titles(self) -> pa.Array:
+        """The titles as results show them. One long title would otherwise be copied into every row."""
+        if (pc.max(pc.binary_length(self.titles)).as_py() or 0) <= MAX_TITLE_LENGTH:
+            return self.titles
+        return pc.utf8_slice_codeunits(self.titles, 0, MAX_TITLE_LENGTH)
+
+    @functools.cached_property
+    def ids_by_plain_form(self) -> dict[str, str]:
+        """Maps the result of `strip_formatting` to the id."""
+        return {strip_formatting(stored_id): stored_id for stored_id in self.index}
+
     def get_label(self, index: int) -> str:
         """Returns the title, or the id if there is no title."""
-        return self.titles[index].as_py() or self.ids[index].as_py()
+        return self.short_titles[index].as_py() or self.ids[index].as_py()
 
     def get_id_column(self, indices: np.ndarray) -> pd.arrays.ArrowStringArray:
         return pd.arrays.ArrowStringArray(self.ids.take(indices))
 
-    def with_ids(self, ids: Iterable[str], titles: Mapping[str, str]) -> "Vocabulary":
-        """Returns a copy with the unknown `ids` appended, and with `titles` set for those of `ids`."""
-        title_by_id = dict(zip(self.ids.to_pylist(), self.titles.to_pylist(), strict=True))
-        for edited_id in ids:
-            title_by_id[edited_id] = titles.get(edited_id, title_by_id.get(edited_id))
-        return Vocabulary(pa.array(list(title_by_id)), pa.array(list(title_by_id.values())))
+    def with_titles(self, titles: Mapping[str, str]) -> "Vocabulary":
+        """Returns a copy with `titles`, by id. An unknown id is appended."""
+        added_ids = [edited_id for edited_id in titles if edited_id not in self.index]
+        index = self.index | dict(zip(added_ids, itertools.count(len(self)))) if added_ids else self.index
+        edited = Vocabulary(
+            pa.concat_arrays([self.ids, pa.array(added_ids, self.ids.type)]),
+            replace_texts(self.titles, {index[edited_id]: title for edited_id, title in titles.items()}),
+        )
+        # Deriving these again would take a Python loop over all ids.
+        edited.index, edited._unnormalized_index = index, self._unnormalized_index
+        if "ids_by_plain_form" in vars(self):
+            edited.ids_by_plain_form = self.ids_by_plain_form | {
+                strip_formatting(key): key for key in added_ids
+            }
+        return edited
+
+
+def replace_texts(texts: pa.Array, replacements: Mapping[int, str]) -> pa.Array:
+    """Returns `texts` with `replacements` by index. Indices that continue from its end append."""
+    sources = np.arange(max(len(texts), max(replacements, default=0) + 1))
+    sources[list(replacements)] = len(texts) + np.arange(len(replacements))
+    return pa.concat_arrays([texts, pa.array(replacements.values(), texts.type)]).take(sources)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,6 +139,24 @@ class Catalog:
             else np.flatnonzero(~self.is_private_user)
         )
 
+    def get_restrictions(self, kind: str) -> tuple[Vocabulary, np.ndarray]:
+        """Returns the vocabulary that has the ids of `kind` ("list" or "item"), and which ones are hidden."""
+        if kind == self.task.target:
+            return self.lists, ~self.recommendable
+        is_query = kind == self.task.query
+        vocabulary, is_hidden = (
+            (self.users, self.is_private_user) if is_query else (self.items, self.is_private_item)
+        )
+        return vocabulary, np.zeros(len(vocabulary), bool) if is_hidden is None else is_hidden.copy()
+
+    def with_restrictions(self, kind: str, is_hidden: np.ndarray) -> "Catalog":
+        """Returns a copy for which `get_restrictions(kind)` gives `is_hidden`."""
+        if kind == self.task.target:
+            return dataclasses.replace(self, recommendable=~is_hidden)
+        if kind == self.task.query:
+            return dataclasses.replace(self, is_private_user=is_hidden)
+        return dataclasses.replace(self, is_private_item=is_hidden)
+
     def resolve_item(self, index: int) -> tuple[str, Vocabulary]:
         """Returns the kind of what has the role of the item `index`, and the vocabulary that has its id."""
         if self.task.target == "item" and index < len(self.lists):
@@ -125,7 +175,7 @@ class Catalog:
         attributes = {name: Categories.from_texts(texts) for name, texts in self.attributes.items()}
         if self.task.target == "item":
             return attributes
-        return attributes | {OWNER_COLUMN: Categories(self.owners, {})}
+        return attributes | {OWNER_COLUMN: Categories.from_codes(self.owners, len(self.users))}
 
     @functools.cached_property
     def owned(self) -> csr_array:
@@ -143,6 +193,11 @@ class Pairs(NamedTuple):
     split_indices: np.ndarray | None = None  # TRAIN, VALIDATION or TEST, if the split is predefined
     values: np.ndarray | None = None  # ratings, or positions in a list
 
+    @classmethod
+    def from_csr(cls, matrix: csr_array) -> "Pairs":
+        matrix = matrix.sorted_indices()
+        return cls(csr.get_entry_rows(matrix), matrix.indices)
+
     def select_rows(self, rows: np.ndarray) -> "Pairs":
         """Takes indices or a boolean mask."""
         return Pairs._make(None if column is None else column[rows] for column in self)
@@ -152,6 +207,16 @@ class Pairs(NamedTuple):
 
 
 NO_PAIRS = Pairs(np.zeros(0, np.int32), np.zeros(0, np.int32))
+
+
+class TableRows(NamedTuple):
+    """What the table `lists` or `items` states. A default value is no statement."""
+
+    ids: pa.Array = pa.array([], pa.large_string())
+    recommendable: np.ndarray = np.zeros(0, np.int8)  # 1, 0, or MISSING_FLAG for an empty cell or no column
+
+
+NO_TABLE_ROWS = {"list": TableRows(), "item": TableRows()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -167,11 +232,12 @@ class Dataset:
     disliked_lists: Pairs = NO_PAIRS  # hidden from the user's results; never positives or ground truth
     is_research_layout: bool = False  # a bundle benchmark or AttList data set, with its published split
     is_synthetic: bool = False  # made by `generate`
-    has_list_row: np.ndarray | None = None  # [lists] whether `lists` has a row; None without that table
+    item_times: np.ndarray | None = None  # [entries of item_positions] when each was added, or −∞
+    table_rows: Mapping[str, TableRows] = dataclasses.field(default_factory=NO_TABLE_ROWS.copy)  # by kind
+    export: ExportTimes = dataclasses.field(default_factory=ExportTimes.from_current_time)
     # The further fields are for the tasks whose targets are items.
-    has_item_row: np.ndarray | None = None
     disliked_items: Pairs = NO_PAIRS
-    rating_rows: Pairs = NO_PAIRS  # every row of user_items, if it has ratings
+    rating_rows: Pairs = NO_PAIRS  # every row of user_items, if it has ratings; NaN is not rated
     item_attributes: Mapping[str, pa.Array] = dataclasses.field(default_factory=dict)
     task_errors: Mapping[str, str] = dataclasses.field(default_factory=dict)  # invalid rows, by task name
     mapped_from: "Dataset | None" = None  # set by `task_mapping`
@@ -215,8 +281,13 @@ class Dataset:
             columns_by_table["descriptions"] = [catalog.descriptions]
         if names := sorted(catalog.attributes):
             columns_by_table["attributes"] = [pa.array(names), *(catalog.attributes[name] for name in names)]
+        if catalog.is_private_item is not None:
+            columns_by_table["recommendable items"] = [catalog.is_private_item]
+        if self.item_times is not None:
+            columns_by_table[ITEM_TIMES_DIGEST] = [self.item_times]
         if self.mapped_from is not None:
-            pair_columns = [*self.follows, *dislikes, *columns_by_table.get("attributes", ())]
+            follows = self.follows._replace(times=None) if catalog.task.query == "list" else self.follows
+            pair_columns = [*follows, *dislikes, *columns_by_table.get("attributes", ())]
             return self.mapped_from.fingerprint | {catalog.task.pairs: _compute_digest(pair_columns)}
         return {table: _compute_digest(columns) for table, columns in columns_by_table.items()}
 

@@ -5,6 +5,7 @@ import decimal
 import numbers
 import re
 import unicodedata
+import urllib.parse
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +17,7 @@ from listrec_jax.errors import ListrecError
 
 _BYTES_TYPES = (bytes, bytearray, memoryview)
 _MAX_INTEGER_BITS = 2048  # Python refuses to convert a much longer integer to text.
+_WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:\.0*)?")
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')
 
 
@@ -79,6 +81,17 @@ def normalize_id_array(values: pa.Array) -> pa.StringArray:
         values.to_numpy(zero_copy_only=False) if pa.types.is_floating(values.type) else values.to_pylist()
     )
     return pa.array([normalize_id(value) for value in scalars], pa.string())
+
+
+def strip_formatting(text: str) -> str:
+    """Removes what spreadsheets, quoting and URLs add to an id, such as quotes, zeros or a final slash.
+
+    >>> [strip_formatting(text) for text in ("007", "'7.0'", "a%20b/")]
+    ['7', '7', 'a b']
+    """
+    stripped = urllib.parse.unquote(text).strip().strip("=\"'[]/ ")
+    number = _WHOLE_NUMBER.fullmatch(stripped)
+    return number[1] if number else stripped or text
 
 
 def _iter_values(values: object) -> Iterable[object]:

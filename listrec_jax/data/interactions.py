@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
@@ -16,6 +15,7 @@ from listrec_jax.data.text import HASHED_WORD_COUNT, Corpus, hash_words
 from listrec_jax.errors import UnsupportedError
 
 UNKNOWN_USER_INDEX = -1
+NEIGHBOR_COUNT = 20  # Of an added list.
 
 
 def compute_dcg_weights(positions: np.ndarray) -> np.ndarray:
@@ -95,7 +95,7 @@ class Feedback:
     follow_values: csr_array | None = None  # [users, lists] ratings or positions, if the task has them
     lists_by_id: np.ndarray | None = None  # List indices sorted by id, if added lists changed that order.
     list_texts: pa.Array | None = None  # [lists] title and description
-    added_list_count: int = 0  # The last lists, which were added after training.
+    unedited: "Feedback | None" = None  # The data as trained, if lists have been edited since.
 
     @property
     def user_count(self) -> int:
@@ -127,15 +127,32 @@ class Feedback:
         return hash_words(self.list_texts)
 
     @property
+    def trained(self) -> "Feedback":
+        """The data without edits. What derives from it does not depend on the order of the edits."""
+        return self.unedited or self
+
+    @property
+    def added_list_count(self) -> int:
+        """The number of lists that were added after training. They are the last ones."""
+        return self.list_count - self.trained.list_count
+
+    @property
     def is_added(self) -> np.ndarray:
         """[lists] whether the list was added after training, and so has had no exposure."""
         return np.arange(self.list_count) >= self.list_count - self.added_list_count
 
     @functools.cached_property
+    def has_edited_items(self) -> np.ndarray:
+        """[trained lists] whether an edit has changed the list's items."""
+        trained = self.trained
+        return csr.count_per_row(self.item_positions[: trained.list_count] != trained.item_positions) > 0
+
+    @functools.cached_property
     def has_known_words(self) -> np.ndarray:
         """[lists] whether the list's text has a word that a nonempty list of the training data has."""
-        training_lists = np.flatnonzero(~self.is_added & (self.list_lengths > 0))
-        is_known = np.isin(self.list_words.indices, self.list_words[training_lists].indices)
+        is_known = np.isin(
+            self.list_words.indices, self.trained.list_words[self.trained.nonempty_lists].indices
+        )
         return csr.count_per_row(csr.filter_entries(self.list_words, is_known)) > 0
 
     @functools.cached_property
@@ -173,6 +190,18 @@ class Feedback:
     ) -> similarity.SimilarityIndex:
         features = (self.list_items, similarity.ITEMS), (self.list_words, similarity.WORDS), *further_features
         return similarity.SimilarityIndex.from_features(features, self.tie_break_order)
+
+    @functools.cached_property
+    def added_list_neighbors(self) -> csr_array:
+        """[added lists, trained lists] the result of `find_trained_neighbors`."""
+        return self.find_trained_neighbors(np.flatnonzero(self.is_added))
+
+    def find_trained_neighbors(self, lists: np.ndarray) -> csr_array:
+        """Returns [len(lists), trained lists]: the highest similarities by items and words."""
+        features = self.list_items[lists], self.list_words[lists]
+        return self.trained.content_index.find_similar_to_new(
+            features, self.trained.list_lengths > 0, NEIGHBOR_COUNT
+        )
 
     @functools.cached_property
     def user_items(self) -> csr_array:
@@ -222,31 +251,30 @@ class Feedback:
         `lists_by_id` has every list index, those of added lists included, sorted by id.
         """
         list_count = len(lists_by_id)
-        rows = list(items_by_list.values())
+        lists, rows = np.array(list(items_by_list)), [dict.fromkeys(row) for row in items_by_list.values()]
         edits = csr.build_csr(
             [len(row) for row in rows], [item for row in rows for item in row], self.item_count
         )
         edits = csr.with_values(edits, csr.get_entry_offsets(edits) + 1).sorted_indices()
         edited = dataclasses.replace(
             self,
-            item_positions=csr.replace_rows(self.item_positions, np.array(list(items_by_list)), edits),
+            item_positions=csr.replace_rows(self.item_positions, lists, edits),
             follows=csr.resize_csr(self.follows, self.user_count, list_count),
             popularity=np.pad(self.popularity, (0, list_count - self.list_count)),
             lists_by_id=lists_by_id,
             list_texts=list_texts,
-            added_list_count=self.added_list_count + list_count - self.list_count,
+            unedited=self.trained,
         )
-        if "list_words" in vars(self):  # Hashing every text again would take a third of an edit's time.
-            vars(edited)["list_words"] = self._update_list_words(list_texts)
+        # The rows of the other lists are taken over, so that an edit costs no more for earlier ones.
+        if "list_words" in vars(self):
+            vars(edited)["list_words"] = csr.replace_rows(
+                self.list_words, lists, hash_words(list_texts.take(lists))
+            )
+        if "added_list_neighbors" in vars(self):
+            added = lists[lists >= self.trained.list_count]
+            neighbors = edited.find_trained_neighbors(added)
+            added_rows = added - self.trained.list_count
+            vars(edited)["added_list_neighbors"] = csr.replace_rows(
+                self.added_list_neighbors, added_rows, neighbors
+            )
         return edited
-
-    def _update_list_words(self, list_texts: pa.Array) -> csr_array:
-        """Returns `list_words` for `list_texts`, and hashes only the added and changed texts."""
-        needs_hashing = np.ones(len(list_texts), bool)
-        if self.list_texts is not None:
-            is_changed = pc.not_equal(self.list_texts, list_texts[: self.list_count])
-            needs_hashing[: self.list_count] = is_changed.to_numpy(zero_copy_only=False)
-        rows = np.flatnonzero(needs_hashing)
-        if not len(rows):
-            return self.list_words
-        return csr.replace_rows(self.list_words, rows, hash_words(list_texts.take(rows)))

@@ -13,6 +13,8 @@ from listrec_jax.data.dataset import NO_PAIRS, TEST, TRAIN, VALIDATION, Pairs
 from listrec_jax.data.table import Table
 from listrec_jax.data.timestamps import parse_timestamps
 
+_DISLIKES_NOTE = "disliked pairs in {}, not used as positives"
+DISLIKED_ITEMS_NOTE = _DISLIKES_NOTE.format("user_items")
 _SPLIT_INDICES = {"train": TRAIN, **dict.fromkeys(("validation", "valid", "val"), VALIDATION), "test": TEST}
 
 
@@ -43,10 +45,9 @@ class _PairGroups:
         return row_values
 
 
-def build_item_positions(
-    table: Table, lists: np.ndarray, items: np.ndarray, shape: tuple[int, int], notes: Counter[str]
-) -> csr_array:
+def build_item_positions(table: Table, rows: Pairs, shape: tuple[int, int], notes: Counter[str]) -> csr_array:
     """Returns [lists, items] positions from 1. Equal positions are ordered by item, not by row."""
+    lists, items = rows.users, rows.targets
     sort_keys = (items, table.get_numbers("position"), lists) if table.has_column("position") else (lists,)
     order = np.lexsort(sort_keys)
     lists, items = lists[order], items[order]
@@ -55,6 +56,16 @@ def build_item_positions(
     list_lengths = np.bincount(lists[first_rows], minlength=shape[0])
     ordered_items = csr.build_csr(list_lengths, items[first_rows], shape[1])
     return csr.with_values(ordered_items, csr.get_entry_offsets(ordered_items) + 1).sorted_indices()
+
+
+def parse_item_times(table: Table, rows: Pairs) -> np.ndarray | None:
+    """Returns when each distinct (list, item) pair was first added, in sorted order, or −∞ if unknown."""
+    if not table.has_column("timestamp"):
+        return None
+    timed_rows = np.flatnonzero(table.find_values("timestamp"))
+    times = np.full(len(table), -np.inf)
+    times[timed_rows] = parse_timestamps(table.take_rows(timed_rows), "timestamp")
+    return deduplicate_pairs(rows._replace(times=times)).times
 
 
 def parse_rows(table: Table, users: np.ndarray, targets: np.ndarray) -> Pairs:
@@ -83,7 +94,7 @@ def build_pairs(
     disliked_pairs = NO_PAIRS
     if is_dislike.any():
         pairs, disliked_pairs = _partition_dislikes(pairs, is_dislike)
-        notes[f"disliked pairs in {table_name}, not used as positives"] = len(disliked_pairs.users)
+        notes[_DISLIKES_NOTE.format(table_name)] = len(disliked_pairs.users)
     return _deduplicate_pairs(pairs, table_name, notes), disliked_pairs
 
 
@@ -106,6 +117,20 @@ def _partition_dislikes(pairs: Pairs, is_dislike: np.ndarray) -> tuple[Pairs, Pa
     return positives, Pairs(pairs.users[disliked_rows], pairs.targets[disliked_rows])
 
 
+def mask_low_ratings(rows: Pairs, min_rating: float | None) -> Pairs:
+    """Returns `Dataset.rating_rows`, in which a rating below `min_rating` counts as missing."""
+    if rows.values is None:
+        return NO_PAIRS
+    if min_rating is None:
+        return rows
+    return rows._replace(values=np.where(_find_dislikes(rows, min_rating), np.nan, rows.values))
+
+
+def deduplicate_pairs(pairs: Pairs) -> Pairs:
+    """Returns the distinct pairs, sorted, each with its earliest time and its earliest split."""
+    return _deduplicate_pairs(pairs, "", Counter())
+
+
 def deduplicate_ratings(rows: Pairs) -> Pairs:
     """Keeps each pair once, with the mean of its latest ratings, their time, and its earliest split."""
     assert rows.values is not None
@@ -114,7 +139,7 @@ def deduplicate_ratings(rows: Pairs) -> Pairs:
     latest_times = groups.reduce_values(np.maximum, times)
     weights = (times == groups.broadcast_values(latest_times)).astype(float)
     ratings = groups.reduce_values(np.add, weights * rows.values) / groups.reduce_values(np.add, weights)
-    pairs = _deduplicate_pairs(rows, "user_items", Counter())
+    pairs = deduplicate_pairs(rows)
     return pairs._replace(times=None if rows.times is None else latest_times, values=ratings)
 
 

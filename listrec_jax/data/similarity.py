@@ -42,16 +42,37 @@ class _Candidates(NamedTuple):
         return (self.postings.indptr[features + 1] - self.postings.indptr[features]).astype(np.int64)
 
 
-def _weight_features(features: csr_array, kind: FeatureKind) -> csr_array:
-    """Returns rows of at most unit length, without the unused columns."""
-    columns, indices, frequencies = np.unique(features.indices, return_inverse=True, return_counts=True)
-    features = csr.build_csr(csr.count_per_row(features), indices, len(columns))
-    max_frequency = max(kind.max_list_fraction * features.shape[0], MIN_DOCUMENTS_TO_PRUNE)
-    features = csr.filter_entries(features, frequencies[indices] <= max_frequency)
-    weights = csr.scale_entries(features, columns=csr.compute_idf(features) ** 2)
-    squares = csr.with_values(weights, weights.data**2)
-    squared_norms = squares.sum(axis=1) + kind.shrinkage * squares.data.sum() / max(squares.nnz, 1)
-    return csr.scale_entries(weights, rows=np.maximum(squared_norms, csr.MIN_NORM) ** -0.5)
+class _FeatureWeights(NamedTuple):
+    """Converts the features of one kind to their part of a list's vector."""
+
+    features: np.ndarray  # The sorted columns that any list has.
+    weights: (
+        np.ndarray
+    )  # [features + 1] 0 for a frequent one. The last is that of a feature that no list has.
+    added_norm: float  # Squared; see `FeatureKind.shrinkage`.
+    scale: float
+
+    @classmethod
+    def from_matrix(cls, matrix: csr_array, kind: FeatureKind, total_weight: float) -> Self:
+        features, frequencies = np.unique(matrix.indices, return_counts=True)
+        is_used = frequencies <= max(kind.max_list_fraction * matrix.shape[0], MIN_DOCUMENTS_TO_PRUNE)
+        weights = np.log1p(matrix.shape[0] * csr.compute_inverse_power(np.append(frequencies, 1))) ** 2
+        weights[:-1] *= is_used
+        mean_square = frequencies @ weights[:-1] ** 2 / max(frequencies @ is_used, 1)
+        return cls(features, weights, kind.shrinkage * mean_square, (kind.weight / total_weight) ** 0.5)
+
+    def weight_rows(self, matrix: csr_array) -> csr_array:
+        """Returns [rows, features + 1], with rows of a length of at most `scale`."""
+        columns = np.searchsorted(self.features, matrix.indices)
+        columns[self.features.take(columns, mode="clip") != matrix.indices] = len(self.features)
+        rows = csr.build_csr(csr.count_per_row(matrix), columns, len(self.weights), self.weights[columns])
+        rows = csr.filter_entries(rows, rows.data > 0)
+        squared_norms = _compute_squared_norms(rows) + self.added_norm
+        return csr.scale_entries(rows, rows=self.scale * np.maximum(squared_norms, csr.MIN_NORM) ** -0.5)
+
+
+def _compute_squared_norms(rows: csr_array) -> np.ndarray:
+    return np.bincount(csr.get_entry_rows(rows), rows.data**2, rows.shape[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,20 +87,25 @@ class SimilarityIndex:
     vectors: csr_array  # [lists, features], with the features in order of rising frequency
     order: np.ndarray  # [lists] the tie-break order; the columns of the matrices below follow it
     postings: csr_array  # [features, positions in `order`]
+    kinds: dict[int, _FeatureWeights]  # By the index of the kind in `from_features`, if any list has one.
+    feature_ranks: np.ndarray  # The column of `vectors` of each column of the kinds.
 
     @classmethod
     def from_features(cls, features: Sequence[tuple[csr_array, FeatureKind]], order: np.ndarray) -> Self:
         """Takes [lists, features] ones of each kind. The weights are normalized over the kinds with any."""
         total_weight = sum(kind.weight for matrix, kind in features if matrix.nnz)
-        blocks = [
-            _weight_features(matrix, kind) * np.float32(kind.weight / total_weight) ** 0.5
-            for matrix, kind in features
+        kinds = {
+            index: _FeatureWeights.from_matrix(matrix, kind, total_weight)
+            for index, (matrix, kind) in enumerate(features)
             if matrix.nnz
-        ]
-        vectors = hstack(blocks, format="csr")
+        }
+        vectors = hstack(
+            [kind.weight_rows(features[index][0]) for index, kind in kinds.items()], format="csr"
+        )
         postings = vectors[order].T.tocsr()
-        postings = postings[np.argsort(csr.count_per_row(postings), kind="stable")]
-        return cls(postings.T.tocsr()[np.argsort(order)], order, postings)
+        feature_order = np.argsort(csr.count_per_row(postings), kind="stable")
+        postings = postings[feature_order]
+        return cls(postings.T.tocsr()[np.argsort(order)], order, postings, kinds, np.argsort(feature_order))
 
     @functools.cached_property
     def _frequencies(self) -> np.ndarray:
@@ -102,13 +128,35 @@ class SimilarityIndex:
             excluded: [queries, lists] further lists not to return.
             k: The maximum number of results for each query.
         """
+        return self._search_queries(csr.take_rows(self.vectors, lists), candidate_mask, excluded, k)
+
+    def find_similar_to_new(
+        self, features: Sequence[csr_array], candidate_mask: np.ndarray, k: int
+    ) -> csr_array:
+        """Like `find_similar`, for lists that are not in the index, given their features of each kind.
+
+        A similarity is relative to the list's with itself, so that a copy without a title still has 1.
+        """
+        blocks = [kind.weight_rows(features[index]) for index, kind in self.kinds.items()]
+        self_similarities = np.maximum(sum(map(_compute_squared_norms, blocks)), csr.MIN_NORM)
+        rows = csr.scale_entries(hstack(blocks, format="csr"), rows=1 / self_similarities)
+        queries = csr.build_csr(
+            csr.count_per_row(rows), self.feature_ranks[rows.indices], rows.shape[1], rows.data
+        )
+        queries = csr.filter_entries(queries, self._frequencies[queries.indices] > 0).sorted_indices()
+        return self._search_queries(
+            queries, candidate_mask, csr.make_empty(rows.shape[0], len(self.order)), k
+        )
+
+    def _search_queries(
+        self, queries: csr_array, candidate_mask: np.ndarray, excluded: csr_array, k: int
+    ) -> csr_array:
         is_candidate = candidate_mask[self.order]
         if excluded.nnz:
             excluded = csr.to_binary(excluded[:, self.order])
-        queries = csr.take_rows(self.vectors, lists)
         term_limit = max(TOTAL_TERM_COUNT // len(self.order), MIN_TERMS_PER_QUERY)
         postings = self.postings
-        if len(lists) >= MIN_QUERIES_TO_FILTER and not is_candidate.all():
+        if queries.shape[0] >= MIN_QUERIES_TO_FILTER and not is_candidate.all():
             postings = csr.filter_entries(postings, is_candidate[postings.indices])
         nearest = self._search_rows(queries, _Candidates(is_candidate, postings), excluded, k, term_limit)
         return csr.build_csr(

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
+from listrec_jax.data import time_cut
 from listrec_jax.data.dataset import TEST, TRAIN, VALIDATION, Catalog, Dataset, Pairs
 from listrec_jax.data.interactions import Feedback
 
@@ -26,6 +27,13 @@ class Split:
     holds_out_items: bool = False  # whether `held_out` is [users, items], and not [users, lists]
     held_out_pairs: dict[str, Pairs] = dataclasses.field(default_factory=dict)  # with their times and values
     hidden_lists: csr_array | None = None  # [users, lists] disliked, and so never ranked
+    # If validation was taken from a given training set: the split as given, which a model is tested on.
+    given_split: "Split | None" = None
+
+    @property
+    def tested(self) -> "Split":
+        """The split whose `train` a model is fitted on before it is tested."""
+        return self.given_split or self
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,17 +41,18 @@ class _Assignment:
     split_indices: np.ndarray  # [pairs] TRAIN, VALIDATION or TEST
     description: str
     is_predefined: bool = False
-    consumed: Pairs | None = None  # the user_items to train on, if follows are held out; None for all
+    is_candidate: np.ndarray | None = None  # [pairs] for `time_cut.cut_tables`; None cuts no table
+    has_added_validation: bool = False  # whether validation is part of a predefined training set
 
 
-def build_feedback(dataset: Dataset, follows: Pairs | None = None, consumed: Pairs | None = None) -> Feedback:
-    """Returns the matrices that a model trains on, from the given pairs or by default from all."""
-    catalog = dataset.catalog
-    follows = dataset.follows if follows is None else follows
-    consumed = dataset.consumed if consumed is None else consumed
+def build_feedback(dataset: Dataset, train: Dataset | None = None) -> Feedback:
+    """Returns the matrices that a model trains on: from `train`, a subset of `dataset`, or else from all."""
+    counts_followers = has_followers(dataset)
+    dataset = train or dataset
+    catalog, follows, consumed = dataset.catalog, dataset.follows, dataset.consumed
     follow_shape = len(catalog.users), len(catalog.lists)
     user_items = consumed.to_csr((len(catalog.users), len(catalog.items)))
-    if has_followers(dataset):
+    if counts_followers:
         followed_lists = follows.targets[~_is_own_list(catalog, follows)]
         popularity = np.bincount(followed_lists, minlength=len(catalog.lists))
     else:
@@ -79,18 +88,40 @@ def split_dataset(
         if assignment.is_predefined or (cold and holds_out_follows):
             assignment = _restrict_assignment(assignment, is_unseen)
         else:
-            assignment = _assign_unseen_pairs(rng, dataset, pairs, is_unseen)
+            assignment = _assign_unseen_pairs(rng, pairs, is_unseen)
     is_fixed = assignment.is_predefined and (assignment.split_indices != TRAIN).any()
     if not is_fixed and not _has_enough_pairs(assignment.split_indices, VALIDATION, TEST):
         amount = "is too little" if unseen is None else f"are too few new pairs ({unseen.nnz:,})"
         description = f"none: there {amount} to hold out, so training runs a fixed number of rounds"
         return Split(build_feedback(dataset), {}, description, trains_on_all=True)
 
-    train_pairs = pairs.select_rows(assignment.split_indices == TRAIN)
-    if holds_out_follows:
-        train = build_feedback(dataset, train_pairs, assignment.consumed)
+    split = _build_split(dataset, assignment)
+    if not (assignment.has_added_validation and split.held_out.keys() == {"validation", "test"}):
+        return split
+    given_indices = np.where(assignment.split_indices == TEST, TEST, TRAIN)
+    given_split = _build_split(dataset, dataclasses.replace(assignment, split_indices=given_indices))
+    return dataclasses.replace(split, given_split=given_split)
+
+
+def hold_out_pairs(dataset: Dataset, test_pairs: csr_array) -> Split:
+    """Returns the split that tests on `test_pairs`, which are entries of `get_holdout_candidates`."""
+    pairs = dataset.follows if has_followers(dataset) else dataset.consumed
+    split_indices = np.where(test_pairs[pairs.users, pairs.targets] > 0, TEST, TRAIN)
+    return _build_split(dataset, _Assignment(split_indices, "given pairs for test"))
+
+
+def _build_split(dataset: Dataset, assignment: _Assignment) -> Split:
+    holds_out_follows, description = has_followers(dataset), assignment.description
+    pairs = dataset.follows if holds_out_follows else dataset.consumed
+    is_train = assignment.split_indices == TRAIN
+    if not holds_out_follows:
+        subset = dataclasses.replace(dataset, consumed=pairs.select_rows(is_train))
+    elif assignment.is_candidate is not None and time_cut.has_time_order(pairs):
+        subset, clause = time_cut.cut_tables(dataset, ~is_train, assignment.is_candidate)
+        description += clause
     else:
-        train = build_feedback(dataset, consumed=train_pairs)
+        subset = dataclasses.replace(dataset, follows=pairs.select_rows(is_train))
+    train = build_feedback(dataset, subset)
     shape = train.follows.shape if holds_out_follows else train.consumed.shape
     held_out_pairs = {
         name: pairs.select_rows(is_held_out)
@@ -105,7 +136,7 @@ def split_dataset(
     return Split(
         train,
         ground_truth,
-        assignment.description,
+        description,
         is_predefined=assignment.is_predefined,
         held_out=held_out,
         holds_out_items=not holds_out_follows,
@@ -182,23 +213,41 @@ def _assign_follows(rng: np.random.Generator, dataset: Dataset, *, cold: bool) -
     sample_splits = _sample_whole_lists if cold else _sample_per_user
     if follows.split_indices is not None and (follows.split_indices != TRAIN).any():
         split_indices = np.where(is_candidate, follows.split_indices, TRAIN)
-        description = task.predefined_split
-        if not (split_indices == VALIDATION).any():
-            sampled_indices = sample_splits(
-                rng, follows, is_candidate & (split_indices == TRAIN), (VALIDATION,)
-            )
-            if _has_enough_pairs(sampled_indices, VALIDATION):
-                split_indices = np.maximum(split_indices, sampled_indices)
-                description += ", with a tenth of train for validation"
-        return _Assignment(split_indices, description, is_predefined=True)
+        assignment = _Assignment(split_indices, task.predefined_split, True, is_candidate)
+        if (split_indices == VALIDATION).any():
+            return assignment
+        is_train = is_candidate & (split_indices == TRAIN)
+        sampled_indices = None if cold else _select_latest(follows, is_train, split_indices == TEST)
+        if sampled_indices is None:
+            sampled_indices = sample_splits(rng, follows, is_train, (VALIDATION,))
+        if not _has_enough_pairs(sampled_indices, VALIDATION):
+            return assignment
+        return dataclasses.replace(
+            assignment,
+            split_indices=np.maximum(split_indices, sampled_indices),
+            description=f"{task.predefined_split}; a tenth of train validates, and the test fits all of it",
+            has_added_validation=True,
+        )
     if not cold and follows.times is not None:
         cutoffs = np.quantile(follows.times, [1 - 2 * HOLDOUT_FRACTION, 1 - HOLDOUT_FRACTION], method="lower")
         description = f"by time: the last two tenths of the {task.pairs}, for validation and then test"
-        if assignment := _assign_by_time(dataset, follows.times, is_candidate, cutoffs, description):
-            return assignment
+        if by_time := _assign_by_time(follows.times, is_candidate, cutoffs, description):
+            return by_time
     unit = f"the {task.target}s, whole" if cold else f"each {task.query}'s {task.target}s"
     description = f"at random: a tenth of {unit} for validation, and a tenth for test"
-    return _Assignment(sample_splits(rng, follows, is_candidate, (TEST, VALIDATION)), description)
+    split_indices = sample_splits(rng, follows, is_candidate, (TEST, VALIDATION))
+    return _Assignment(split_indices, description, is_candidate=is_candidate if cold else None)
+
+
+def _select_latest(pairs: Pairs, is_train: np.ndarray, is_test: np.ndarray) -> np.ndarray | None:
+    """Assigns the last tenth of train to VALIDATION, if test follows train in time and there are enough."""
+    if pairs.times is None or not (is_train.any() and is_test.any()):
+        return None
+    train_times = pairs.times[is_train]
+    cutoff = np.quantile(train_times, 1 - HOLDOUT_FRACTION, method="lower")
+    split_indices = np.where(is_train & (pairs.times > cutoff), VALIDATION, TRAIN)
+    is_by_time = train_times.max() <= pairs.times[is_test].min()
+    return split_indices if is_by_time and _has_enough_pairs(split_indices, VALIDATION) else None
 
 
 def _assign_items(rng: np.random.Generator, consumed: Pairs) -> _Assignment:
@@ -218,9 +267,7 @@ def _restrict_assignment(assignment: _Assignment, is_unseen: np.ndarray) -> _Ass
     )
 
 
-def _assign_unseen_pairs(
-    rng: np.random.Generator, dataset: Dataset, pairs: Pairs, is_unseen: np.ndarray
-) -> _Assignment:
+def _assign_unseen_pairs(rng: np.random.Generator, pairs: Pairs, is_unseen: np.ndarray) -> _Assignment:
     """Holds out `UNSEEN_HOLDOUT_FRACTIONS` of the unseen pairs, but at most `HOLDOUT_FRACTION` of all."""
     unseen_count = int(np.count_nonzero(is_unseen))
     max_fraction = HOLDOUT_FRACTION * len(is_unseen) / max(unseen_count, 1)
@@ -232,7 +279,7 @@ def _assign_unseen_pairs(
     )
     if pairs.times is not None and unseen_count:
         cutoffs = np.quantile(pairs.times[is_unseen], quantiles, method="lower")
-        if assignment := _assign_by_time(dataset, pairs.times, is_unseen, cutoffs, f"by time: {description}"):
+        if assignment := _assign_by_time(pairs.times, is_unseen, cutoffs, f"by time: {description}"):
             return assignment
     split_indices = np.full(len(is_unseen), TRAIN, np.int8)
     split_indices[is_unseen] = np.searchsorted(
@@ -242,19 +289,13 @@ def _assign_unseen_pairs(
 
 
 def _assign_by_time(
-    dataset: Dataset, times: np.ndarray, is_candidate: np.ndarray, cutoffs: np.ndarray, description: str
+    times: np.ndarray, is_candidate: np.ndarray, cutoffs: np.ndarray, description: str
 ) -> _Assignment | None:
     """Splits at two times, which keeps simultaneous pairs together. Returns None if a split is too small."""
-    consumed, table = dataset.consumed, dataset.catalog.task.feature_table
     split_indices = np.where(is_candidate, np.searchsorted(cutoffs, times), TRAIN)
     if not _has_enough_pairs(split_indices, VALIDATION, TEST):
         return None
-    if consumed.times is not None:
-        consumed = consumed.select_rows(consumed.times <= cutoffs[0])
-        description += f", with {table} cut at the same time"
-    elif len(consumed.users):
-        description += f"; {table} has no timestamps, so it could not be cut and may inflate the metrics"
-    return _Assignment(split_indices, description, consumed=consumed)
+    return _Assignment(split_indices, description, is_candidate=is_candidate)
 
 
 def _sample_per_user(

@@ -52,12 +52,19 @@ class Table:
 
     def has_column(self, column: str) -> bool:
         """Returns whether the column exists and has at least one value."""
-        if column not in self.columns.column_names:
-            return False
+        return column in self.columns.column_names and bool(self.find_values(column).any())
+
+    def find_values(self, column: str) -> np.ndarray:
+        """Returns [rows] whether the column has a value."""
         values = self.columns[column]
         if _is_text_type(values.type):
-            return bool(pc.max(pc.binary_length(values)).as_py())
-        return not pc.all(pc.is_null(values, nan_is_null=True), min_count=0).as_py()
+            return np.asarray(pc.not_equal(values, "").fill_null(False))
+        return ~np.asarray(pc.is_null(values, nan_is_null=True))
+
+    def take_rows(self, rows: np.ndarray) -> "Table":
+        return Table(
+            self.source, self.columns.take(rows), self.header, lambda row: self.get_location(int(rows[row]))
+        )
 
     def get_text(self, column: str) -> pa.ChunkedArray:
         """Returns the column as text. A missing value or column is the empty string."""

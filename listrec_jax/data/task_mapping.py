@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array, eye_array, hstack
 
 from listrec_jax._internal import csr
+from listrec_jax._internal.logs import logger
 from listrec_jax.data import relations, tasks
 from listrec_jax.data.dataset import (
     NO_OWNER,
@@ -35,6 +36,7 @@ from listrec_jax.errors import ListrecError
 
 MAX_OWNER_ITEM_COUNT = 128  # Per list. Without a limit, the data would be quadratic in an owner's lists.
 MIN_HOLDOUT_LENGTH = 3  # A shorter list is only trained on.
+_UNRATED_NOTE = "rows of user_items without a rating or below data.min_rating, left out"
 _ITEM_FEATURE_PREFIX = "\0"  # Keeps the id of an item, as a feature, distinct from that of a list.
 
 
@@ -43,14 +45,15 @@ def map_dataset(dataset: Dataset, task: Task) -> Dataset:
     if (error := find_task_error(dataset, task)) is not None:
         names = [name for name, other in tasks.TASKS.items() if find_task_error(dataset, other) is None]
         raise ListrecError(error + (f"; the data suits task={' or '.join(names)}" if names else ""))
+    if task is not tasks.PREDICT_RATINGS and (count := dataset.notes.get(relations.DISLIKED_ITEMS_NOTE)):
+        logger.warning("%s: %s", relations.DISLIKED_ITEMS_NOTE, f"{count:,}")
     match task:
         case tasks.RECOMMEND_ITEMS:
             return _map_for_item_recommendation(dataset)
         case tasks.COMPLETE_LISTS:
             return _map_for_completion(dataset)
         case tasks.PREDICT_RATINGS:
-            ratings = relations.deduplicate_ratings(dataset.rating_rows)
-            return _make_item_dataset(dataset, task, dataset.catalog.users, ratings)
+            return _map_for_ratings(dataset)
     return dataset
 
 
@@ -60,7 +63,8 @@ def find_task_error(dataset: Dataset, task: Task) -> str | None:
         return dataset.task_errors[task.name]
     counts = dataset.counts
     if task is tasks.PREDICT_RATINGS:
-        has_ratings = len(dataset.rating_rows.users) > 0
+        ratings = dataset.rating_rows.values
+        has_ratings = ratings is not None and not np.isnan(ratings).all()
         return None if has_ratings else "predict_ratings needs a user_items table with a rating column"
     if task is not tasks.RECOMMEND_LISTS:
         return None if counts[task.pair_table] else f"{task.name} needs rows in {task.pair_table}"
@@ -73,14 +77,14 @@ def find_task_error(dataset: Dataset, task: Task) -> str | None:
 
 def _make_item_dataset(source: Dataset, task: Task, queries: Vocabulary, pairs: Pairs) -> Dataset:
     """Returns a data set whose targets are the items, each with itself as its only feature."""
-    items = source.catalog.items
+    items, is_private = source.catalog.items, source.catalog.is_private_item
     prefix, separator = (pa.scalar(text, pa.large_string()) for text in (_ITEM_FEATURE_PREFIX, ""))
     catalog = Catalog(
         users=queries,
         lists=items,
         items=Vocabulary(pc.binary_join_element_wise(prefix, items.ids, separator), items.titles),
         owners=np.full(len(items), NO_OWNER, np.int32),
-        recommendable=np.ones(len(items), bool),
+        recommendable=np.ones(len(items), bool) if is_private is None else ~is_private,
         attributes=source.item_attributes,
         task=task,
     )
@@ -92,9 +96,22 @@ def _make_item_dataset(source: Dataset, task: Task, queries: Vocabulary, pairs: 
         corpus=source.corpus,
         notes=source.notes,
         is_synthetic=source.is_synthetic,
-        has_list_row=source.has_item_row,
+        table_rows=source.table_rows,
+        export=source.export,
         mapped_from=source,
     )
+
+
+def _map_for_ratings(source: Dataset) -> Dataset:
+    assert source.rating_rows.values is not None
+    is_rated = ~np.isnan(source.rating_rows.values)
+    notes = {cause: count for cause, count in source.notes.items() if cause != relations.DISLIKED_ITEMS_NOTE}
+    if unrated_count := int(np.count_nonzero(~is_rated)):
+        notes[_UNRATED_NOTE] = unrated_count
+        logger.warning("%s: %s", _UNRATED_NOTE, f"{unrated_count:,}")
+    ratings = relations.deduplicate_ratings(source.rating_rows.select_rows(is_rated))
+    mapped = _make_item_dataset(source, tasks.PREDICT_RATINGS, source.catalog.users, ratings)
+    return dataclasses.replace(mapped, notes=notes)
 
 
 def _map_for_item_recommendation(source: Dataset) -> Dataset:
@@ -107,9 +124,14 @@ def _map_for_item_recommendation(source: Dataset) -> Dataset:
     )
     item_features = hstack([mapped.item_positions, source.item_positions.T], format="csr").sorted_indices()
 
+    item_times = None
+    if source.item_times is not None:  # An item's first feature is the item itself, which has no time.
+        by_item = csr.with_values(source.item_positions, source.item_times).T.tocsr()
+        item_times = np.insert(by_item.data, by_item.indptr[:-1], -np.inf)
+
     # An owned list has no time, so a split by time keeps it.
     shape = catalog.owned.shape
-    user_lists = _to_pairs(csr.to_binary(follows.to_csr(shape) + catalog.owned))
+    user_lists = Pairs.from_csr(csr.to_binary(follows.to_csr(shape) + catalog.owned))
     if follows.times is not None:
         times = np.full(len(user_lists.users), -np.inf)
         times[follows.to_csr(shape)[user_lists.users, user_lists.targets] > 0] = follows.times
@@ -122,11 +144,12 @@ def _map_for_item_recommendation(source: Dataset) -> Dataset:
         mapped,
         catalog=dataclasses.replace(mapped.catalog, items=features, is_private_item=is_private),
         item_positions=csr.with_values(item_features, csr.get_entry_offsets(item_features) + 1),
+        item_times=item_times,
         consumed=user_lists._replace(targets=user_lists.targets + np.int32(item_count)),
         corpus=Corpus(
             pa.concat_arrays([source.corpus.texts, pa.nulls(len(catalog.lists), pa.large_string())])
         ),
-        disliked_lists=_to_pairs(hidden_items),
+        disliked_lists=Pairs.from_csr(hidden_items),
     )
 
 
@@ -139,21 +162,28 @@ def _map_for_completion(source: Dataset) -> Dataset:
         [TEST, VALIDATION],
         TRAIN,
     ).astype(np.int8)
-    pairs = _to_pairs(positions)._replace(split_indices=split_indices, values=positions.data)
+    pairs = Pairs.from_csr(positions)._replace(split_indices=split_indices, values=positions.data)
+    if source.item_times is not None and np.isfinite(source.item_times).all():
+        pairs = pairs._replace(times=source.item_times)
     mapped = _make_item_dataset(source, tasks.COMPLETE_LISTS, catalog.lists, pairs)
 
     # Held-out items are left out, so that they cannot reach a model through the owner's other lists.
     is_shared = (split_indices == TRAIN) & csr.repeat_per_entry(positions, _find_public_lists(source))
-    owner_items = _collect_owner_items(csr.filter_entries(positions, is_shared), catalog.owners)
+    times = np.zeros(positions.nnz) if pairs.times is None else pairs.times
+    shared_times = csr.filter_entries(csr.with_values(positions, times), is_shared)
+    owner_items = _collect_owner_items(shared_times, catalog.owners)
     return dataclasses.replace(
         mapped,
         catalog=dataclasses.replace(mapped.catalog, is_private_user=~catalog.recommendable),
-        consumed=_to_pairs(owner_items),
+        consumed=owner_items._replace(times=None) if pairs.times is None else owner_items,
     )
 
 
-def _collect_owner_items(list_items: csr_array, owners: np.ndarray) -> csr_array:
-    """Returns [lists, items]: up to `MAX_OWNER_ITEM_COUNT` items of the next lists of the same owner."""
+def _collect_owner_items(list_items: csr_array, owners: np.ndarray) -> Pairs:
+    """Pairs each list with up to `MAX_OWNER_ITEM_COUNT` items of the next lists of the same owner.
+
+    The values of `list_items` [lists, items] become the times of the pairs.
+    """
     lists = np.flatnonzero(owners != NO_OWNER)
     lists = lists[np.argsort(owners[lists], kind="stable")]
     grouped, list_owners = list_items[lists], owners[lists]
@@ -169,15 +199,14 @@ def _collect_owner_items(list_items: csr_array, owners: np.ndarray) -> csr_array
     rows = np.repeat(np.arange(len(lists)), counts)
     steps = np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
     offsets = ((grouped.indptr[1:] - owner_starts)[rows] + steps) % owner_counts[rows]
-    return csr.from_pairs(lists[rows], grouped.indices[owner_starts[rows] + offsets], list_items.shape)
+    entries = owner_starts[rows] + offsets
+    pairs = Pairs(lists[rows].astype(np.int32), grouped.indices[entries], grouped.data[entries])
+    return relations.deduplicate_pairs(pairs) if len(entries) else NO_PAIRS
 
 
 def _find_public_lists(source: Dataset) -> np.ndarray:
     """Returns [lists] whether a reason may refer to the list. One that `lists` lacks may be deleted."""
-    recommendable = source.catalog.recommendable
-    return recommendable if source.has_list_row is None else recommendable & source.has_list_row
-
-
-def _to_pairs(matrix: csr_array) -> Pairs:
-    matrix = matrix.sorted_indices()
-    return Pairs(csr.get_entry_rows(matrix).astype(np.int32), matrix.indices)
+    catalog, described_ids = source.catalog, source.table_rows["list"].ids
+    if not len(described_ids):
+        return catalog.recommendable
+    return catalog.recommendable & np.asarray(pc.is_in(catalog.lists.ids, described_ids))

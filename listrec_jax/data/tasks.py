@@ -5,6 +5,7 @@ Models, training and retrieval know one task: they rank "lists" for "users", and
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Literal
 
 type Kind = Literal["user", "list", "item"]
@@ -21,6 +22,9 @@ class Task:
     pairs: str  # What messages call the rows of `pair_table`.
     predefined_split: str = "the split that came with the data"
 
+    # What `explain` calls a term whose name has the words of recommend_lists.
+    term_labels: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+
     def __reduce__(self) -> str:
         """A copy or a pickle refers to the constant, so that tasks can be compared by identity."""
         return self.name.upper()
@@ -34,13 +38,22 @@ class Task:
         return f"{self.target}_id"
 
 
+_ITEM_TERM_LABELS = {
+    "the list itself": "the item itself",
+    "the list's bias": "the item's bias",
+    "overlap with followed lists": "lists shared with the history's items",
+    "its followers": "its users",
+}
+
 RECOMMEND_LISTS = Task("recommend_lists", "user", "list", "item", "user_lists", "user_items", "follows")
 RECOMMEND_ITEMS = Task(
-    "recommend_items", "user", "item", "list", "user_items", "user_lists", "consumed items"
-)
+    "recommend_items", "user", "item", "list", "user_items", "user_lists", "consumed items",
+    term_labels=_ITEM_TERM_LABELS,
+)  # fmt: skip
 COMPLETE_LISTS = Task(
     "complete_lists", "list", "item", "list", "list_items", "lists", "list items",
     predefined_split="each list's last item for test, and the one before it for validation",
+    term_labels=_ITEM_TERM_LABELS | {"its followers": "its lists"},
 )  # fmt: skip
 PREDICT_RATINGS = Task("predict_ratings", "user", "item", "list", "user_items", "user_lists", "ratings")
 

@@ -39,8 +39,8 @@ def check_ids(tables: Mapping[str, Table], kind: str, columns: IdColumns) -> Non
     """Raises if the ids of `kind` (`user_id`, `item_id` or `list_id`) do not join the tables correctly."""
     _check_corrupt_ids(tables, columns)
     _check_spellings(tables, columns)
-    if kind == "list_id" and "lists" in tables:
-        _check_private_list_ids(tables, columns)
+    if (described_table := f"{kind.removesuffix('_id')}s") in tables:
+        _check_private_ids(tables, columns, described_table)
     for first_name, second_name in _JOINED_TABLES[kind]:
         if first_name in tables and second_name in tables:
             _check_shared_ids(tables, columns, first_name, second_name)
@@ -48,13 +48,18 @@ def check_ids(tables: Mapping[str, Table], kind: str, columns: IdColumns) -> Non
         _check_shared_ids(tables, columns, "user_items", "items")
 
 
-def check_timestamp_units(item_times: np.ndarray, follow_times: np.ndarray) -> None:
-    if not len(item_times) or not len(follow_times):
-        return
-    if (np.median(item_times) < MIN_EPOCH_SECONDS) != (np.median(follow_times) < MIN_EPOCH_SECONDS):
+def check_timestamp_units(times_by_table: Mapping[str, np.ndarray | None]) -> None:
+    """Raises if one table has dates and another has counters."""
+    table_by_scale = {
+        bool(np.median(times[np.isfinite(times)]) < MIN_EPOCH_SECONDS): name
+        for name, times in times_by_table.items()
+        if times is not None and len(times)
+    }
+    if len(table_by_scale) > 1:
         raise ListrecError(
-            "the timestamps of user_items and user_lists are on different scales (dates in one, counters or "
-            "spreadsheet day numbers in the other), so no one cutoff can split both; write both as dates"
+            f"the timestamps of {' and '.join(table_by_scale.values())} are on different scales (dates in "
+            "one, counters or spreadsheet day numbers in the other), so no one cutoff can split both; "
+            "write both as dates"
         )
 
 
@@ -109,12 +114,14 @@ def _remove_number_formatting(ids: pa.StringArray) -> pa.StringArray:
     return pc.if_else(pc.ascii_is_decimal(numbers), without_zeros, ids)
 
 
-def _check_private_list_ids(tables: Mapping[str, Table], columns: IdColumns) -> None:
-    """Raises if a private list has no items because a spreadsheet changed its id, so it would be served."""
-    has_items, is_described = columns.is_in_table["list_items"], columns.is_in_table["lists"]
-    private_codes = columns.codes["lists"][tables["lists"].get_flags("recommendable") == 0]
-    unmatched_codes = private_codes[~has_items[private_codes]]
-    undescribed_codes = np.flatnonzero(has_items & ~is_described)
+def _check_private_ids(tables: Mapping[str, Table], columns: IdColumns, table_name: str) -> None:
+    """Raises if a spreadsheet changed the id of a private list or item, so it would be served."""
+    is_used = np.zeros(len(columns.distinct_ids), bool)
+    for name in columns.is_in_table.keys() & {"list_items", "user_items"}:
+        is_used |= columns.is_in_table[name]
+    private_codes = columns.codes[table_name][tables[table_name].get_flags("recommendable") == 0]
+    unmatched_codes = private_codes[~is_used[private_codes]]
+    undescribed_codes = np.flatnonzero(is_used & ~columns.is_in_table[table_name])
     if not len(unmatched_codes) or not len(undescribed_codes):
         return
     undescribed_ids = columns.distinct_ids.take(undescribed_codes).to_pylist()

@@ -36,6 +36,16 @@ def compute_paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
     return estimate_mean(first - second).p
 
 
+def compute_signed_rank_test(differences: np.ndarray) -> tuple[float, float]:
+    """Returns Wilcoxon's z statistic, which is positive for positive differences, and its two-sided p."""
+    differences = differences[differences != 0]
+    if not len(differences):
+        return 0.0, 1.0
+    ranks = pd.Series(abs(differences)).rank().to_numpy()
+    statistic = float(np.sign(differences) @ ranks / np.linalg.norm(ranks))
+    return statistic, 2 * float(special.ndtr(-abs(statistic)))
+
+
 def compute_user_values(per_user: pd.DataFrame, metric_name: str) -> np.ndarray:
     """Returns one value for each user, whose mean is the reported metric and has its sampling variance.
 

@@ -67,16 +67,16 @@ def compare(
     check_output_directory(directory, is_resumable=_is_comparison_directory(directory))
 
     dataset = inputs.load_dataset(common_config, data)
-    runner = _Runner(dataset, _make_evaluator(common_config, dataset, options.metrics), directory, has_slices)
-    if trials > 1 and "validation" not in runner.evaluator.split_names:
-        raise ListrecError(
-            f"trials needs validation data, but the split is {runner.evaluator.split.description}"
-        )
+    validator = _make_evaluator(common_config, dataset, options.metrics)
+    tester = dataclasses.replace(validator, split=validator.split.tested)
+    runner = _Runner(dataset, validator, tester, directory, has_slices)
+    if trials > 1 and "validation" not in validator.split_names:
+        raise ListrecError(f"trials needs validation data, but the split is {validator.split.description}")
     if baseline in model_configs:
         inputs.check_required_tables(model_configs[baseline], dataset)
     rankers = {label: external.read_rankings(Path(path), dataset.catalog) for label, path in rankings.items()}
-    popularity = runner.evaluate_fixed_ranker("popularity", fitting.make_baseline_ranker(runner.evaluator))
-    results = ComparisonResults(runner.evaluator, runner.test_name, popularity)
+    popularity = runner.evaluate_fixed_ranker("popularity")
+    results = ComparisonResults(tester, runner.test_name, popularity)
 
     with run_directory.lock_directory(directory):
         (directory / MARKER_FILENAME).touch()
@@ -126,7 +126,8 @@ def run_comparison_config(
 @dataclasses.dataclass(frozen=True)
 class _Runner:
     dataset: Dataset
-    evaluator: Evaluator
+    validator: Evaluator
+    evaluator: Evaluator  # Of the test split.
     directory: Path
     has_slices: bool
 
@@ -140,7 +141,7 @@ class _Runner:
             return Tuning()
         logger.info("%s, %d trials", config.label, len(points))
         directory = self.directory / _TRIALS_DIRECTORY / workdirs.to_directory_name(config.label)
-        result = search.run_search(config, points, self.dataset, self.evaluator.split, directory)
+        result = search.run_search(config, points, self.dataset, self.validator.split, directory)
         return Tuning(len(points), int(result.trials.index[0]), result.best_point)
 
     def train_run(self, config: ConfigDict, tuning: Tuning, seed: int) -> RunResult:
@@ -155,11 +156,14 @@ class _Runner:
         slices = self.evaluator.evaluate_cold_start_slices(ranker, self.test_name) if self.has_slices else {}
         return RunResult(config.label, seed, artifact.metrics, test, slices)
 
-    def evaluate_fixed_ranker(self, label: str, ranker: Ranker) -> RunResult:
-        """Leaves out the cold-start slices, which a file of rankings cannot answer."""
-        results = {
-            name: fitting.evaluate_split(self.evaluator, ranker, name) for name in self.evaluator.split_names
-        }
+    def evaluate_fixed_ranker(self, label: str, ranker: Ranker | None = None) -> RunResult:
+        """Evaluates a file of rankings, or else popularity. A file cannot answer the cold-start slices."""
+        results = {}
+        for name in self.validator.split_names:
+            evaluator = self.validator if name == "validation" else self.evaluator
+            results[name] = fitting.evaluate_split(
+                evaluator, ranker or fitting.make_baseline_ranker(evaluator), name
+            )
         metrics: JsonObject = {name: result.means for name, result in results.items()}
         return RunResult(label, 0, metrics, results[self.test_name], {})
 

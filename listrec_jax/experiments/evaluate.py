@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,17 +9,21 @@ from ml_collections import ConfigDict
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import Settings, check_config, load_config
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.tasks import PREDICT_RATINGS
 from listrec_jax.errors import ListrecError
-from listrec_jax.experiments import deleted_lists, fitting, inputs
+from listrec_jax.experiments import fitting, inputs
+from listrec_jax.experiments.restrictions import restrict_dataset
 from listrec_jax.experiments.stored_ranker import make_stored_ranker
 from listrec_jax.experiments.unseen_pairs import MatchedRun
-from listrec_jax.storage import live_directory, run_directory
+from listrec_jax.storage import run_directory
 from listrec_jax.storage.files import JsonObject
 from listrec_jax.storage.finished_run import FinishedRun
+from listrec_jax.storage.live_directory import SourceRun
+from listrec_jax.storage.log.reconciliation import Tables, reconcile_tables
 
 _ALL_PAIRS, _KNOWN_PAIRS = "unseen", "known"
 
@@ -53,11 +56,14 @@ def evaluate(
         data: a data set or a path. The default is what the run's config names.
         settings: `data.` and `eval.` values that override the run's, such as `{"eval.ks": [5, 50]}`.
     """
-    run = FinishedRun.load(live_directory.resolve_run_path(Path(workdir)))
+    source = SourceRun.load(to_local_path(workdir, "workdir"))
+    run = source.run
     config = _load_run_config(run, dict(settings or {}))
     dataset = inputs.load_dataset(config, data)
-    lineage = deleted_lists.add_stored_deletions(run.record.lineage, Path(workdir).expanduser())
-    dataset = deleted_lists.hide_deleted_lists(dataset, lineage)
+    tables = Tables.from_dataset(dataset)
+    dataset = restrict_dataset(
+        dataset, [*source.entries, *reconcile_tables(source.entries, (), run.get_tables(0), tables)]
+    )
     matched, task = MatchedRun(run, dataset.catalog), dataset.catalog.task
     split = _make_unseen_split(matched, dataset)
     evaluator = fitting.make_evaluator(split, dataset.catalog, config)
@@ -90,7 +96,12 @@ def _load_run_config(run: FinishedRun, settings: JsonObject) -> ConfigDict:
         if not key.startswith(("data.", "eval.")):
             raise ListrecError(f"evaluate takes only data. and eval. settings, got {key}")
     if settings.keys() & {"data.path", "data.name"}:
-        settings = {"data.path": None, "data.name": None, "data.in_memory": False} | settings
+        settings = {
+            "data.path": None,
+            "data.name": None,
+            "data.in_memory": False,
+            "data.exported_at": None,
+        } | settings
     config = load_config(run.directory.path / run_directory.CONFIG_FILENAME, settings)
     check_config(config)
     return config

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import ConfigLike, Settings, check_config, load_config
 from listrec_jax.data.dataset import Catalog, Vocabulary
 from listrec_jax.data.interactions import Histories
@@ -40,13 +41,13 @@ def export(
         output: a new or empty directory.
         data: a data set or a path. The default is what the config names.
     """
-    output_directory, config = Path(output).expanduser().resolve(), load_config(config, settings)
+    output_directory, config = to_local_path(output, "output").resolve(), load_config(config, settings)
     check_config(config)
     check_output_directory(output_directory)
     if config.task != RECOMMEND_LISTS.name:
         raise UnsupportedError(f"the bundle-benchmark layout is for recommend_lists, got task={config.task}")
     dataset = inputs.load_dataset(config, data)
-    split, catalog = inputs.make_split(config, dataset), dataset.catalog
+    split, catalog = inputs.make_split(config, dataset).tested, dataset.catalog
     if not dataset.counts["user_lists"] or "test" not in split.ground_truth:
         raise UnsupportedError("the bundle-benchmark layout needs held-out follows, and this data has none")
 

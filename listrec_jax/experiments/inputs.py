@@ -1,14 +1,16 @@
 """Loads and splits the data that a config names."""
 
+import dataclasses
 import os
-from pathlib import Path
 
 from ml_collections import ConfigDict
 from scipy.sparse import csr_array
 
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import load_config
 from listrec_jax.data import splits, synthetic, task_mapping
 from listrec_jax.data.dataset import Dataset
+from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.readers import layouts
 from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError, UnsupportedError
@@ -19,7 +21,14 @@ type DataLike = Dataset | str | os.PathLike[str] | None
 """A data set, a path to read, or None for the data that the config names."""
 
 # Ignoring these settings would train on disliked pairs or serve private lists.
-_RESTRICTING_COLUMNS = ("recommendable", "owner_id")
+_RESTRICTING_COLUMNS = (
+    "recommendable",
+    "owner_id",
+    "lists:recommendable",
+    "items:recommendable",
+    "lists:owner_id",
+)
+_READING_SETTINGS = ("list_attributes", "item_attributes", "attribute_separator", "escape")
 
 
 def is_demo(config: ConfigDict, data: DataLike) -> bool:
@@ -47,7 +56,7 @@ def record_data_source(config: ConfigDict, data: DataLike) -> ConfigDict:
             )
         if not os.fspath(path):
             raise ListrecError("data.path is empty")
-        settings["data.path"] = Path(path).expanduser().absolute()
+        settings["data.path"] = to_local_path(path, "data.path").absolute()
     return load_config(config, settings)
 
 
@@ -58,7 +67,13 @@ def load_dataset(config: ConfigDict, data: DataLike = None) -> Dataset:
 
 def read_dataset(config: ConfigDict, data: DataLike = None) -> Dataset:
     """Returns the data set that `data` names or, if it is None, that `config` names."""
-    source = record_data_source(config, data).data
+    dataset = _read_source(record_data_source(config, data).data, data)
+    if config.data.exported_at is None:
+        return dataset
+    return dataclasses.replace(dataset, export=ExportTimes.from_setting(config.data.exported_at))
+
+
+def _read_source(source: ConfigDict, data: DataLike) -> Dataset:
     if source.path is not None:
         if source.name is not None:
             raise ListrecError(f"set data.path ({source.path!r}) or data.name ({source.name!r}), not both")
@@ -68,6 +83,8 @@ def read_dataset(config: ConfigDict, data: DataLike = None) -> Dataset:
             min_rating=source.min_rating,
             list_attributes=source.list_attributes,
             item_attributes=source.item_attributes,
+            attribute_separator=source.attribute_separator,
+            escape=source.escape,
         )
     if data is None and source.in_memory:
         raise ListrecError(
@@ -110,7 +127,7 @@ def _check_no_reading_options(source: ConfigDict) -> None:
     keys = [f"data.names.{column}" for column in _RESTRICTING_COLUMNS if column in source.names]
     if source.min_rating is not None:
         keys.append("data.min_rating")
-    keys += [f"data.{name}" for name in ("list_attributes", "item_attributes") if source[name]]
+    keys += [f"data.{name}" for name in _READING_SETTINGS if source[name]]
     if keys:
         raise ListrecError(
             f"{keys[0]} applies only to data that is read from a path; "

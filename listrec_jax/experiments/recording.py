@@ -7,7 +7,6 @@ from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.data.splits import Split
 from listrec_jax.evaluation.evaluator import EvaluationResult, Evaluator
-from listrec_jax.experiments import deleted_lists
 from listrec_jax.experiments.unseen_pairs import MatchedRun
 from listrec_jax.storage.finished_run import Holdout, RankingHoldout, RatingHoldout
 from listrec_jax.storage.lineage import NO_HASHES, Lineage, hash_pairs
@@ -15,11 +14,10 @@ from listrec_jax.storage.lineage import NO_HASHES, Lineage, hash_pairs
 
 def build_lineage(dataset: Dataset, split: Split, final_data: Feedback, parent: MatchedRun | None) -> Lineage:
     """Returns the lineage of a run whose saved model is trained on `final_data`."""
-    catalog, described_lists = dataset.catalog, deleted_lists.hash_described_lists(dataset)
-    past_follows = past_consumed = deleted = NO_HASHES
+    catalog = dataset.catalog
+    past_follows = past_consumed = NO_HASHES
     if parent is not None:
         past_follows, past_consumed = parent.hash_past_pairs(final_data.follows, final_data.consumed)
-        deleted = parent.run.record.lineage.get_deleted_lists(described_lists)
     if (validation := split.held_out.get("validation")) is not None:
         if split.holds_out_items:
             untrained = csr.remove_entries(validation, final_data.consumed)
@@ -27,7 +25,7 @@ def build_lineage(dataset: Dataset, split: Split, final_data: Feedback, parent: 
         else:
             untrained = csr.remove_entries(validation, final_data.follows)
             past_follows = np.union1d(past_follows, hash_pairs(catalog.users, catalog.lists, untrained))
-    return Lineage(past_follows, past_consumed, described_lists, deleted)
+    return Lineage(past_follows, past_consumed)
 
 
 def build_holdout(

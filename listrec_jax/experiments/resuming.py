@@ -18,6 +18,7 @@ _IGNORED_KEY_PREFIXES = (
     "data.name",
     "data.cache",
     "data.in_memory",
+    "data.exported_at",
     "data.generated.",
     "hosts.",
     "report.",
@@ -34,10 +35,10 @@ def check_same_data(
     directory: Path, saved: Mapping[str, str], requested: Mapping[str, str], saved_settings: JsonObject
 ) -> None:
     """Raises `ListrecError` if two data fingerprints differ."""
-    if format_1_config.is_format_1(saved_settings):  # Format 1 did not read list descriptions.
-        requested = {
-            table: digest for table, digest in requested.items() if table in saved or table != "descriptions"
-        }
+    unread_names = format_1_config.list_unread_digests(saved_settings)
+    requested = {
+        table: digest for table, digest in requested.items() if table in saved or table not in unread_names
+    }
     if tables := _list_changed_keys(saved, requested):
         raise ListrecError(
             f"{directory} holds a run with other data ({'; '.join(tables)}); choose another workdir"

@@ -1,10 +1,9 @@
 """The `train` command: one run, or the comparison that a config describes."""
 
-from pathlib import Path
-
 from ml_collections import ConfigDict
 
 from listrec_jax._internal import distributed
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import ConfigLike, Settings, check_training_config, load_config
 from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError
@@ -42,7 +41,7 @@ def train(
     check_training_config(config)
     registry.check_task_support(config.model.name, TASKS[config.task])
     if config.train.init_from:
-        config.train.init_from = str(Path(config.train.init_from).expanduser().absolute())
+        config.train.init_from = str(to_local_path(config.train.init_from, "train.init_from").absolute())
     if config.hosts.enabled:
         _connect_hosts(config.hosts, workdir)
     dataset = inputs.load_dataset(config, data)

@@ -1,6 +1,7 @@
 """Starts, resumes or loads the run in a directory."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,9 @@ from listrec_jax.data.dataset import Dataset
 from listrec_jax.experiments import inputs, resuming, updating
 from listrec_jax.experiments.trainer import Trainer
 from listrec_jax.serving.recommender import Recommender
-from listrec_jax.storage import atomic, files, run_directory
+from listrec_jax.storage import atomic, files, live_directory, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
+from listrec_jax.storage.log_store import LogStore
 from listrec_jax.storage.output_directory import check_output_directory
 from listrec_jax.storage.run_directory import RunDirectory, RunHeader
 
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 
 def complete_run(config: ConfigDict, dataset: Dataset, workdir: Path) -> Recommender:
     """Returns the result of `complete_artifact`, ready for requests."""
-    return Recommender(complete_artifact(config, dataset, workdir), workdir)
+    artifact = complete_artifact(config, dataset, workdir)
+    live_directory.open_log(workdir)
+    return Recommender(artifact, workdir)
 
 
 def complete_artifact(config: ConfigDict, dataset: Dataset, workdir: Path) -> ModelArtifact:
@@ -42,6 +46,9 @@ def complete_artifact(config: ConfigDict, dataset: Dataset, workdir: Path) -> Mo
         saved_settings = resuming.get_resume_settings(directory.read_config())
         resuming.check_same_data(workdir, directory.read_header().data, dataset.fingerprint, saved_settings)
         config = resuming.get_resume_config(workdir, saved_settings, config)
+        if is_leader and not directory.final_checkpoint.exists():
+            _start_training(directory, config, dataset)
+        distributed.wait_for_hosts()
         # Once a round has compiled, training leaves a core partly idle, which then prepares the output.
         start_preparation = functools.cache(lambda: pool.submit(_prepare_output, config, dataset))
         if directory.final_checkpoint.exists():
@@ -65,12 +72,26 @@ def _check_directory(directory: RunDirectory) -> None:
 def _initialize_directory(directory: RunDirectory, config: ConfigDict, dataset: Dataset) -> None:
     """Writes the header and the config. Until the first checkpoint, other settings can replace the config."""
     if not (directory.path / run_directory.HEADER_FILENAME).exists():
-        directory.write_header(RunHeader(dataset.fingerprint))
+        directory.write_header(RunHeader(dataset.fingerprint, export=dataset.export))
     header = directory.read_header()
     if not (header.finished or directory.has_checkpoint()) and header.data == dataset.fingerprint:
         directory.write_config(config.to_dict())
+        if dataset.export.is_exact:
+            directory.write_header(dataclasses.replace(header, export=dataset.export))
+        for path in (directory.parent_run.path, LogStore(directory.path).path):
+            atomic.remove_path(path)
         if config.train.init_from:
             updating.copy_parent_run(Path(config.train.init_from), directory, dataset.catalog.task)
+
+
+def _start_training(directory: RunDirectory, config: ConfigDict, dataset: Dataset) -> None:
+    """Sets the current format. A run that resumes keeps the export time of its first attempt."""
+    export = directory.read_header().export
+    if config.train.init_from:
+        updating.record_tables(directory, dataclasses.replace(dataset, export=export))
+    directory.write_header(
+        RunHeader(dataset.fingerprint, export=export, needs_log=bool(config.train.init_from))
+    )
 
 
 def _prepare_output(config: ConfigDict, dataset: Dataset) -> "Section | None":
@@ -97,4 +118,4 @@ def _finalize_directory(
         report.write_run_report(directory.path, config, dataset, artifact, data_section)
     directory.remove_round_checkpoints()
     atomic.remove_path(directory.parent_run.path)
-    directory.write_header(RunHeader(dataset.fingerprint, finished=True))
+    directory.write_header(dataclasses.replace(directory.read_header(), finished=True))

@@ -14,12 +14,16 @@ from listrec_jax.data import splits
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError
-from listrec_jax.experiments import deleted_lists, fitting, inputs
+from listrec_jax.experiments import fitting, inputs
+from listrec_jax.experiments.restrictions import restrict_dataset
 from listrec_jax.experiments.unseen_pairs import MatchedRun
 from listrec_jax.models import registry, warm_start
 from listrec_jax.models.base import Model
-from listrec_jax.storage import atomic, edit_merging, live_directory
-from listrec_jax.storage.finished_run import FinishedRun, RunRecord, load_record, save_record
+from listrec_jax.storage import atomic
+from listrec_jax.storage.finished_run import FinishedRun, RunRecord, save_record
+from listrec_jax.storage.live_directory import SourceRun
+from listrec_jax.storage.log.reconciliation import Tables, reconcile_tables
+from listrec_jax.storage.log_store import LogStore
 from listrec_jax.storage.run_directory import RunDirectory
 from listrec_jax.training.loop import TrainState
 
@@ -34,25 +38,39 @@ class StageStart(NamedTuple):
 
 
 def copy_parent_run(init_from: Path, directory: RunDirectory, task: Task) -> None:
-    """Copies the run to start from into `directory`, so that resuming does not depend on `init_from`."""
-    atomic.remove_path(directory.parent_run.path)
+    """Copies the run to start from, and its log, into `directory`, so that resuming needs only that."""
     if init_from.resolve() == directory.path.resolve():
         raise ListrecError(f"train.init_from and workdir are both {init_from}; choose a new workdir")
     try:
-        parent = FinishedRun.load(live_directory.resolve_run_path(init_from))
+        source = SourceRun.load(init_from)
     except ListrecError as error:
         raise ListrecError(f"train.init_from: {error}") from error
+    parent = source.run
     if (parent_task := parent.artifact.catalog.task) is not task:
         raise ListrecError(f"train.init_from has the task {parent_task.name}, but this run has {task.name}")
-    lineage = deleted_lists.add_stored_deletions(parent.record.lineage, init_from)
     with atomic.write_atomically(directory.parent_run.path, is_directory=True) as temporary:
         copy = RunDirectory(temporary)
         for path in filter(Path.is_file, parent.directory.final_checkpoint.rglob("*")):
             target = temporary / path.relative_to(parent.directory.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target)
-        save_record(copy, RunRecord(lineage))
-    edit_merging.copy_withdrawals(init_from, directory.path)
+        copy.write_header(parent.directory.read_header())
+        save_record(copy, RunRecord(parent.record.lineage, parent.record.table_rows))
+    LogStore(directory.path).append_entries(source.entries)
+
+
+def record_tables(directory: RunDirectory, dataset: Dataset) -> None:
+    """Appends to the log of an update what its tables change. Repeating it adds nothing."""
+    log = LogStore(directory.path)
+    log.create_if_missing()
+    tables = Tables.from_dataset(dataset)
+    log.append_entries(
+        reconcile_tables(log.read_entries(), (), _load_parent(directory).get_tables(0), tables)
+    )
+
+
+def _load_parent(directory: RunDirectory) -> FinishedRun:
+    return FinishedRun.from_artifact(directory.parent_run, directory.parent_run.load_artifact())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,22 +78,20 @@ class Update:
     """A run on `dataset` that starts from the run `parent`."""
 
     config: ConfigDict
-    dataset: Dataset  # With the deleted lists hidden.
+    dataset: Dataset  # With the private and deleted lists and items of the log hidden.
     parent: MatchedRun
 
     @classmethod
     def load(cls, config: ConfigDict, dataset: Dataset, directory: RunDirectory) -> Self:
-        """Returns the update of the run in `directory`, which `copy_parent_run` has prepared."""
-        copy = directory.parent_run
-        parent = FinishedRun(copy, copy.load_artifact(), load_record(copy))
-        dataset = deleted_lists.hide_deleted_lists(dataset, parent.record.lineage)
+        """Returns the update of the run in `directory`, which `record_tables` has prepared."""
+        dataset = restrict_dataset(dataset, LogStore(directory.path).read_entries())
         if not dataset.catalog.recommendable.any():
             kind = dataset.catalog.task.target
             raise ListrecError(
-                f"no {kind} is recommendable, since those of train.init_from are gone from {kind}s; "
-                "restore the table, or train without train.init_from"
+                f"no {kind} is recommendable, since those of train.init_from are private or gone from "
+                f"{kind}s; restore the table, or train without train.init_from"
             )
-        return cls(config, dataset, MatchedRun(parent, dataset.catalog))
+        return cls(config, dataset, MatchedRun(_load_parent(directory), dataset.catalog))
 
     @functools.cached_property
     def new_fraction(self) -> float:
@@ -103,9 +119,11 @@ class Update:
         settings = self.config.train
         if reason := self._find_retrain_reason():
             return StageStart(model, settings.rounds, retrain_reason=reason)
-        adapted_model = warm_start.adapt_model(model, self.new_fraction)
         artifact = self.parent.run.artifact
-        previous = warm_start.PreviousState(artifact.state, self.parent.mapping, artifact.data)
+        is_new = ~self.parent.mapping.lists.is_matched
+        list_weights = warm_start.weight_similar_lists(model.data, is_new) if is_new.any() else None
+        previous = warm_start.PreviousState(artifact.state, self.parent.mapping, artifact.data, list_weights)
+        adapted_model = warm_start.adapt_model(model, self.new_fraction, previous)
         try:
             train_state = fitting.init_train_state(
                 self.config, lambda key: warm_start.transfer_state(adapted_model, key, previous)

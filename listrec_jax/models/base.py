@@ -132,6 +132,10 @@ class Model:
         """Derives the serving tables from a stripped state. The methods below receive the result."""
         return state
 
+    def update_prepared_state(self, state: PyTree, previous: PyTree, lists: np.ndarray) -> PyTree:
+        """Returns `prepare_state(state)`, given its result from before `lists` were edited or added."""
+        return self.prepare_state(state)
+
     def score(self, state: PyTree, histories: Histories) -> Scores:
         """Returns the scores of every list for each history, of known and unknown users alike."""
         raise NotImplementedError
@@ -184,7 +188,7 @@ class Model:
     def edited(self, state: PyTree, lists: np.ndarray, *, before: int) -> PyTree:
         """Returns the stripped state after the items of `lists` changed in `data`.
 
-        `before` is the earlier number of lists, so an index from `before` up is an added list.
+        `state` has the earlier edits. `before` is its number of lists, so an index from there up is new.
         """
         if (lists >= before).any():
             raise UnsupportedError(f"{self.name} represents a list only by its followers, so cannot add one")

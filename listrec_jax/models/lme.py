@@ -218,18 +218,21 @@ class Lme(ConfiguredModel[LmeConfig]):
         return explanations
 
     def edited(self, state: LmeParams, lists: np.ndarray, *, before: int) -> LmeParams:
-        """Z sums over the listed items, so an item that is listed for the first time adds a term to each."""
+        """Z sums over the listed items, so an item that only edits list adds a term while they do."""
         log_normalizers = np.array(state.log_normalizers)
         was_listed = log_normalizers != 0
-        new_items = np.setdiff1d(self.data.item_positions[lists].indices, np.flatnonzero(was_listed))
-        if not len(new_items):
+        is_listed = (
+            csr.count_per_column(self.data.item_positions)
+            + csr.count_per_column(self.data.trained.item_positions)
+            > 0
+        )
+        if not (signs := is_listed.astype(int) - was_listed).any():
             return state
-        items = np.union1d(np.flatnonzero(was_listed), new_items)
-        points, new_rows = state.item_embeddings[items], np.searchsorted(items, new_items)
-        normalizers = np.exp(log_normalizers[items], dtype=float) * was_listed[items]
-        for rows in split_host_rows(new_rows, len(items)):
+        items = np.flatnonzero(was_listed | is_listed)
+        points, normalizers = state.item_embeddings[items], np.exp(log_normalizers[items], dtype=float)
+        for rows in split_host_rows(np.flatnonzero(signs[items]), len(items)):
             weights = compute_transition_weights(points, rows)
-            normalizers += weights.sum(axis=0) * was_listed[items]  # The weights are symmetric.
-            normalizers[rows] = weights.sum(axis=1)
-        log_normalizers[items] = np.log(normalizers + MIN_NORMALIZER)
+            normalizers += signs[items[rows]] @ weights * was_listed[items]  # The weights are symmetric.
+            normalizers[rows] = weights @ is_listed[items]
+        log_normalizers[items] = np.log(normalizers.clip(0) + MIN_NORMALIZER) * is_listed[items]
         return state.replace(log_normalizers=log_normalizers)

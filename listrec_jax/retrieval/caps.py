@@ -1,13 +1,14 @@
 """Ranks under limits on the number of results from one category."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack
 
 from listrec_jax._internal import csr
-from listrec_jax.data.categories import NO_CATEGORY, Categories
+from listrec_jax.data.categories import Categories
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking
 
@@ -19,7 +20,7 @@ type Ranker = Callable[[np.ndarray, Mask, int], Ranking]
 
 
 class Cap(NamedTuple):
-    categories: Categories  # Lists without a category are not limited.
+    categories: Categories  # A list counts toward each of its categories, and is not limited if it has none.
     limit: int
 
 
@@ -38,7 +39,7 @@ def rank_with_caps(
         scores_each_list: False if a score depends on the lists before it, which skipping one invalidates.
     """
     query_count, list_count = mask.excluded.shape
-    if not caps:
+    if not (caps and query_count):
         return rank(np.arange(query_count), mask, k)
     ranking = Ranking.make_empty(query_count, k)
     depth = min(k + EXTRA_DEPTH, list_count) if scores_each_list else k
@@ -69,17 +70,24 @@ def rank_with_caps(
 def _apply_caps(lists: np.ndarray, caps: Sequence[Cap]) -> np.ndarray:
     """Returns [queries, depth] whether each of `lists` is kept, deciding from left to right."""
     is_kept = lists != PADDING_INDEX
-    counter_indices = []
-    remaining = np.zeros(0, int)  # One counter for each cap, query and category.
+    # There is one counter for each cap, query and category. The rows of `counters` go by position.
+    blocks, limits = [], []
     for categories, limit in caps:
-        codes = categories.codes[lists].astype(np.int64)
-        keys = np.where(codes == NO_CATEGORY, -1, codes * len(lists) + np.arange(len(lists))[:, None])
-        distinct_keys, indices = np.unique(keys, return_inverse=True)
-        counter_indices.append(len(remaining) + indices.reshape(lists.shape))
-        remaining = np.append(remaining, np.where(distinct_keys < 0, lists.size, limit))
-    for position, counters in enumerate(np.transpose(counter_indices)):
-        is_kept[:, position] &= (remaining[counters] > 0).all(axis=1)
-        remaining[counters[is_kept[:, position]]] -= 1
+        memberships = csr.take_rows(categories.memberships, lists.T.ravel())
+        queries = csr.get_entry_rows(memberships) % len(lists)
+        keys, columns = np.unique(
+            memberships.indices.astype(np.int64) * len(lists) + queries, return_inverse=True
+        )
+        blocks.append(csr.build_csr(csr.count_per_row(memberships), columns, len(keys)))
+        limits.append(np.full(len(keys), limit))
+    counters, remaining = hstack(blocks, format="csr"), np.concatenate(limits)
+    entry_queries = csr.get_entry_rows(counters) % len(lists)
+    for position, entries in enumerate(
+        itertools.starmap(slice, itertools.pairwise(counters.indptr[:: len(lists)]))
+    ):
+        queries, indices = entry_queries[entries], counters.indices[entries]
+        is_kept[queries[remaining[indices] == 0], position] = False
+        remaining[indices[is_kept[queries, position]]] -= 1
     return is_kept
 
 
@@ -92,10 +100,10 @@ def _take_first(pool: Ranking, is_kept: np.ndarray, k: int) -> Ranking:
 def _find_blocked_lists(selected_lists: np.ndarray, caps: Sequence[Cap]) -> csr_array:
     """Returns [queries, lists] ones at the unselected lists of the categories that are at their limit."""
     is_selected = selected_lists != PADDING_INDEX
-    list_count = len(caps[0].categories.codes)
+    list_count = caps[0].categories.memberships.shape[0]
     selected = csr.build_csr(is_selected.sum(axis=1), selected_lists[is_selected], list_count)
     blocked = csr.make_empty(*selected.shape)
     for categories, limit in caps:
-        counts = selected @ categories.members.T
+        counts = selected @ categories.memberships
         blocked += csr.filter_entries(counts, counts.data >= limit) @ categories.members
     return csr.to_binary((blocked - blocked.multiply(selected)).sorted_indices())

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from listrec_jax._internal import arrays
+from listrec_jax.retrieval.scores import check_finite
 from listrec_jax.retrieval.sharding import Entries
 from listrec_jax.types import Array
 
@@ -146,6 +147,7 @@ def rank_tile(lists: ListInputs, users: UserInputs, *, k: int, keep_all_scores: 
         scores = scores.take(layout.lists, axis=0)
     if users.local is not None:
         scores = scores + arrays.gather_rows(users.local.T, layout.lists)
+    check_finite(scores)
     if users.is_eligible is not None:
         scores = xp.where(arrays.gather_rows(users.is_eligible.T, layout.lists), scores, np.float32(-np.inf))
     excluded_positions = arrays.gather_rows(layout.positions, users.excluded.columns)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from listrec_jax.errors import ListrecError
 from listrec_jax.types import Array
 
 PADDING_INDEX = -1  # Fills the ranks after the last list that the mask allows.
@@ -29,6 +30,12 @@ type ScoreBlock = np.ndarray | DeviceScores
 
 type ScoreCallback = Callable[[np.ndarray, ScoreBlock], None]
 """Receives row indices [rows] and their scores. It is called from several threads."""
+
+
+def check_finite(scores: Array) -> None:
+    """Raises if a host array has NaN or an infinity. Selection would silently leave those lists out."""
+    if isinstance(scores, np.ndarray) and scores.size and not np.isfinite([scores.min(), scores.max()]).all():
+        raise ListrecError("the model gave a score that is NaN or infinite; check its score and its loss")
 
 
 class Scores(NamedTuple):

@@ -11,7 +11,14 @@ from listrec_jax._internal import arrays, parallel
 from listrec_jax.retrieval import kernel, norm_pruning
 from listrec_jax.retrieval.kernel import BlockResult, ListInputs, ListLayout, UserInputs
 from listrec_jax.retrieval.masks import Mask
-from listrec_jax.retrieval.scores import PADDING_INDEX, DeviceScores, Ranking, ScoreCallback, Scores
+from listrec_jax.retrieval.scores import (
+    PADDING_INDEX,
+    DeviceScores,
+    Ranking,
+    ScoreCallback,
+    Scores,
+    check_finite,
+)
 from listrec_jax.retrieval.sharding import Entries, TableCache, gather_table_rows, make_sharded_kernel
 from listrec_jax.types import Array
 
@@ -181,6 +188,8 @@ class _RankingJob:
                 local = parallel.replicate_tree(local, local=True)
         else:
             local = _pad_rows(self.compute_host_local(rows), padded_size)
+        if local is not None:
+            check_finite(local)
         queries = gather_table_rows(scores.queries, padded_rows)
         mask = self.mask.take_rows(rows)
         is_eligible = _pad_rows(None if mask.allowed is None else mask.to_dense(), padded_size)
@@ -238,6 +247,9 @@ def rank_top_k(
         k: The number of results for each user.
         callback: Receives every block of masked scores.
     """
+    if len(scores.queries) > 1:  # The host kernel checks each score, but devices and pruning do not.
+        check_finite(scores.queries)
+        check_finite(scores.table)
     if callback is None and _should_prune(scores, mask, k):
         return norm_pruning.rank_in_bands(_rank_all_lists, scores, mask, order, k)
     min_scores = np.full(mask.excluded.shape[0], -np.inf, np.float32)

@@ -1,27 +1,32 @@
-"""Validates the arguments of `add_lists`, `withdraw` and `restore`, and converts them to edits."""
+"""Validates the arguments of `add_lists`, `withdraw` and `restore`, and converts them to fields' values."""
 
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from listrec_jax.data.attributes import parse_attributes
-from listrec_jax.data.dataset import Catalog
+from listrec_jax.data.dataset import MAX_TITLE_LENGTH, Catalog
 from listrec_jax.data.ids import normalize_id
-from listrec_jax.errors import ListrecError
+from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.serving import request_ids
-from listrec_jax.serving.request_ids import ById, Id, Ids
+from listrec_jax.serving.request_ids import MAX_ID_LENGTH, ById, Id, Ids
 from listrec_jax.serving.snapshot import Snapshot
-from listrec_jax.storage.artifact import ModelArtifact
-from listrec_jax.storage.edit_merging import get_list_fields
-from listrec_jax.storage.edit_store import ATTRIBUTE_PREFIX, Edit, Edits, Field
+from listrec_jax.storage.log.entries import ATTRIBUTE_PREFIX, Field, Subject
+from listrec_jax.storage.log.reconciliation import get_list_fields
+
+MAX_DESCRIPTION_LENGTH = 100_000
+
+type FieldValues = dict[str, Any]
 
 
 class ListArguments(NamedTuple):
     """The arguments of `Recommender.add_lists`."""
 
-    contents: ById[Ids]
+    contents: ById[Ids | None] | None
     titles: ById[str] | None
     descriptions: ById[str] | None
     owners: ById[Id] | None
@@ -29,133 +34,175 @@ class ListArguments(NamedTuple):
     attributes: ById[Mapping[str, object]] | None
 
 
-def parse_list_edits(snapshot: Snapshot, trained: ModelArtifact, arguments: ListArguments) -> Edits:
-    """Returns one edit for each field that is given.
+@dataclasses.dataclass
+class ListEdits:
+    """The valid fields of each list, and the errors of the others. An error must not lose a restriction."""
 
-    Args:
-        snapshot: The current model, with earlier edits.
-        trained: The model without edits.
-        arguments: What to change.
-    """
-    catalog = snapshot.catalog
-    contents = _parse_contents(catalog, arguments.contents)
-    values_by_field: dict[str, Mapping[str, object]] = {
-        Field.ITEMS: contents,
-        Field.TITLE: _parse_texts(catalog, arguments.titles, "titles"),
-        Field.DESCRIPTION: _parse_texts(catalog, arguments.descriptions, "descriptions"),
-        Field.OWNER: _parse_owners(snapshot, arguments.owners, contents),
-        Field.RECOMMENDABLE: _parse_recommendable(catalog, arguments.recommendable, contents),
-        Field.INHERITED: _get_inherited_fields(trained, contents),
-        **_parse_attributes(catalog, arguments.attributes, contents),
+    values: dict[str, FieldValues] = dataclasses.field(default_factory=dict)
+    errors: list[tuple[str | None, ListrecError]] = dataclasses.field(
+        default_factory=list
+    )  # with the list id
+
+    @property
+    def restricted_ids(self) -> set[str]:
+        return {
+            list_id for list_id, values in self.values.items() if values.get(Field.RECOMMENDABLE) is False
+        }
+
+
+def parse_list_edits(snapshot: Snapshot, arguments: ListArguments) -> ListEdits:
+    """Returns a value for each field that is given."""
+    catalog, edits = snapshot.catalog, ListEdits()
+    mappings = _parse_mappings(catalog, arguments, edits)
+    parsers: dict[str, Callable[[str, Any], FieldValues]] = {
+        "recommendable": _parse_recommendable,
+        "contents": functools.partial(_parse_items, snapshot),
+        "titles": functools.partial(_parse_text, Field.TITLE, MAX_TITLE_LENGTH),
+        "descriptions": functools.partial(_parse_text, Field.DESCRIPTION, MAX_DESCRIPTION_LENGTH),
+        "owners": functools.partial(_parse_owner, catalog),
+        "attributes": functools.partial(_parse_attributes, catalog),
     }
-    return {
-        (list_id, field): Edit.from_value(value)
-        for field, values in values_by_field.items()
-        for list_id, value in values.items()
-        if list_id in contents
-    }
-
-
-def parse_list_ids(snapshot: Snapshot, lists: Ids | None, items: Ids | None, method: str) -> list[str]:
-    """Returns the ids that were passed to `method`, including unknown ones, which a later model may have."""
-    task = snapshot.catalog.task
-    ids, other_ids = (lists, items) if task.target == "list" else (items, lists)
-    if ids is None or other_ids is not None:
-        raise ListrecError(
-            f"a run of {task.name} recommends {task.target}s, so `{method}` takes `{task.target}s`"
-        )
-    if request_ids.is_keyed(ids):
-        raise ListrecError(f"`{method}` applies to all users, so it takes {task.target} ids, not a mapping")
-    vocabulary = snapshot.catalog.lists
-    list_ids = [request_ids.get_stored_id(vocabulary, key) for key in request_ids.parse_ids(ids, method)]
-    if method == "withdraw" and (unknown_ids := [key for key in list_ids if key not in vocabulary.index]):
-        snapshot.context.list_spelling_checker.check_ids(unknown_ids, method)
-        request_ids.log_skipped_ids({method: len(unknown_ids)})
-    return list_ids
-
-
-def _parse_contents(catalog: Catalog, contents: ById[Ids]) -> dict[str, list[str]]:
-    """Returns each list's distinct items in order, including unknown ones, which a later model may have."""
-    item_ids = {
-        list_id: list(dict.fromkeys(request_ids.parse_ids(items, f"contents[{list_id!r}]")))
-        for list_id, items in request_ids.parse_keys(contents, catalog.lists, "contents").items()
-    }
-    unknown_count = sum(len(request_ids.find_indices(catalog.items, ids)[1]) for ids in item_ids.values())
+    for argument, parse_value in parsers.items():
+        for list_id, value in mappings[argument].items():
+            try:
+                _check_edited_list(catalog, argument, list_id, mappings["contents"])
+                edits.values.setdefault(list_id, {}).update(parse_value(list_id, value))
+            except ListrecError as error:
+                edits.errors.append((list_id, error))
+    edited_items = (values.get(Field.ITEMS, ()) for values in edits.values.values())
+    unknown_count = sum(len(request_ids.find_indices(catalog.items, ids)[1]) for ids in edited_items)
     request_ids.log_skipped_ids({"items": unknown_count})
-    return item_ids
+    return edits
 
 
-def _get_inherited_fields(trained: ModelArtifact, list_ids: Collection[str]) -> dict[str, dict[str, object]]:
-    """Returns what edited lists keep from training. A private one must stay so in a model that lacks it."""
-    return {
-        list_id: {field: value for field, value in fields.items() if field != Field.ITEMS}
-        for list_id in list_ids
-        if (fields := get_list_fields(trained, list_id))
-    }
+def parse_subjects(catalog: Catalog, lists: Ids | None, items: Ids | None, method: str) -> list[Subject]:
+    """Returns what was passed to `method`, including unknown ids, which a later model may have."""
+    if lists is None and items is None:
+        raise ListrecError(f"`{method}` needs `lists` or `items`")
+    subjects = []
+    for kind, ids in (("list", lists), ("item", items)):
+        if request_ids.is_keyed(ids):
+            raise ListrecError(f"`{method}` applies to all users, so it takes {kind} ids, not a mapping")
+        vocabulary = catalog.get_restrictions(kind)[0]
+        normalized_ids = [] if ids is None else request_ids.parse_ids(ids, method)
+        subjects += [Subject(kind, request_ids.get_stored_id(vocabulary, key)) for key in normalized_ids]
+    return subjects
 
 
-def _parse_texts(catalog: Catalog, texts: ById[str] | None, argument: str) -> dict[str, str]:
-    if texts is None:
-        return {}
-    parsed = request_ids.parse_keys(texts, catalog.lists, argument)
-    values = {list_id: str(text) for list_id, text in parsed.items() if not request_ids.is_missing(text)}
-    for list_id, text in values.items():
+def check_unknown_subjects(catalog: Catalog, subjects: list[Subject], method: str) -> None:
+    """Raises for an unknown id that seems to mean a known one. The others are logged."""
+    vocabularies = {kind: catalog.get_restrictions(kind)[0] for kind in ("list", "item")}
+    unknown = [subject for subject in subjects if subject.id not in vocabularies[subject.kind].index]
+    for kind, unknown_id in unknown:
+        _check_length(unknown_id, MAX_ID_LENGTH, f"an id in `{method}`")
+        request_ids.check_spelling(vocabularies[kind], [unknown_id], method)
+        target = catalog.task.target
+        # Numbers are often ids of both kinds, so they do not show that the wrong argument was used.
+        if kind != target and unknown_id in vocabularies[target].index and not unknown_id.isdecimal():
+            raise ListrecError(
+                f"{unknown_id!r} is no {kind} of this run; `{method}` takes {target}s as `{target}s`"
+            )
+    request_ids.log_skipped_ids({method: len(unknown)})
+
+
+def _parse_mappings(
+    catalog: Catalog, arguments: ListArguments, edits: ListEdits
+) -> dict[str, dict[str, Any]]:
+    """Returns each argument's values by list id, without the missing ones, for the lists that are edited."""
+    vocabulary = catalog.get_restrictions("list")[0]
+    mappings: dict[str, dict[str, Any]] = {}
+    is_shared_flag = not isinstance(arguments.recommendable, Mapping | pd.Series | None)
+    for argument, mapping in arguments._asdict().items():
+        mappings[argument] = {}
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ListrecError(f"`{argument}` is not valid UTF-8 text for list {list_id!r}") from error
-    return values
-
-
-def _parse_restriction[Value](
-    catalog: Catalog, mapping: ById[Value], edited_ids: Collection[str], argument: str
-) -> dict[str, Value]:
-    """Returns the values of `mapping` that are not missing. Every key must be an edited list."""
-    values = request_ids.parse_keys(mapping, catalog.lists, argument)
-    if other_ids := [list_id for list_id in values if list_id not in edited_ids]:
-        raise ListrecError(
-            f"`{argument}` has keys that `contents` lacks: {request_ids.format_ids(other_ids)}"
-        )
-    return {list_id: value for list_id, value in values.items() if not request_ids.is_missing(value)}
-
-
-def _parse_owners(snapshot: Snapshot, owners: ById[Id] | None, edited_ids: Collection[str]) -> dict[str, str]:
-    if owners is None:
-        return {}
-    catalog, users = snapshot.catalog, snapshot.catalog.users
-    owner_ids = {
-        list_id: request_ids.get_stored_id(users, owner_id)
-        for list_id, owner in _parse_restriction(catalog, owners, edited_ids, "owners").items()
-        if (owner_id := normalize_id(owner)) is not None
+            if mapping is not None and not (argument == "recommendable" and is_shared_flag):
+                mappings[argument] = request_ids.parse_keys(mapping, vocabulary, argument)
+        except ListrecError as error:
+            edits.errors.append((None, error))
+    edited_ids = mappings["contents"].keys() or set().union(*mappings.values())
+    if is_shared_flag:
+        mappings["recommendable"] = dict.fromkeys(edited_ids, arguments.recommendable)
+        if arguments.contents is None and not edited_ids:
+            raise ListrecError(
+                "`recommendable` is one flag, but no argument names a list; pass flags by list id"
+            )
+    for argument in ("owners", "recommendable", "attributes"):
+        other_ids = [
+            key for key in mappings[argument] if key not in edited_ids and key not in vocabulary.index
+        ]
+        if other_ids:
+            message = f"`{argument}` has keys that `contents` lacks: {request_ids.format_ids(other_ids)}"
+            edits.errors.append((None, ListrecError(message)))
+            mappings[argument] = {
+                key: value for key, value in mappings[argument].items() if key not in other_ids
+            }
+    for argument in ("titles", "descriptions"):  # These may be whole columns of a table.
+        mappings[argument] = {key: value for key, value in mappings[argument].items() if key in edited_ids}
+    return {
+        argument: {key: value for key, value in mapping.items() if not request_ids.is_missing(value)}
+        for argument, mapping in mappings.items()
     }
-    if unknown_ids := [owner_id for owner_id in owner_ids.values() if owner_id not in users.index]:
-        snapshot.context.user_spelling_checker.check_ids(unknown_ids, "owners")
-    return owner_ids
 
 
-def _parse_attributes(
-    catalog: Catalog, attributes: ById[Mapping[str, object]] | None, edited_ids: Collection[str]
-) -> dict[str, dict[str, str]]:
-    """Returns the texts by field and list id."""
-    texts_by_field: dict[str, dict[str, str]] = {}
-    if attributes is not None:
-        for list_id, values in _parse_restriction(catalog, attributes, edited_ids, "attributes").items():
-            for name, text in parse_attributes(catalog.attributes, values).items():
-                texts_by_field.setdefault(ATTRIBUTE_PREFIX + name, {})[list_id] = text
-    return texts_by_field
+def _check_edited_list(catalog: Catalog, argument: str, list_id: str, contents: Mapping[str, object]) -> None:
+    if argument != "recommendable" and catalog.task.target != "list":
+        raise UnsupportedError(
+            f"`add_lists` needs a run of the task recommend_lists, but this has {catalog.task.name}; "
+            "here it sets only `recommendable`"
+        )
+    vocabulary = catalog.get_restrictions("list")[0]
+    if list_id in vocabulary.index:
+        return
+    _check_length(list_id, MAX_ID_LENGTH, "a list id")
+    if list_id not in contents or list_id.strip("/") in vocabulary.index:
+        request_ids.check_spelling(vocabulary, [list_id], argument)
+    if list_id not in contents and argument != "recommendable":
+        raise ListrecError(f"`{argument}` has the unknown list {list_id!r}; give its items to add it")
 
 
-def _parse_recommendable(
-    catalog: Catalog, recommendable: bool | ById[bool] | None, edited_ids: Collection[str]
-) -> dict[str, bool]:
-    if recommendable is None:
+def _parse_recommendable(list_id: str, flag: object) -> FieldValues:
+    if not (np.isscalar(flag) and flag in (True, False)):
+        raise ListrecError(f"`recommendable` must be True or False, got {flag!r} for list {list_id!r}")
+    return {Field.RECOMMENDABLE: bool(flag)}
+
+
+def _parse_items(snapshot: Snapshot, list_id: str, items: Ids) -> FieldValues:
+    """Returns the distinct items in order, including unknown ones, which a later model may have."""
+    values: FieldValues = {
+        Field.ITEMS: list(dict.fromkeys(request_ids.parse_ids(items, f"contents[{list_id!r}]")))
+    }
+    inherited = get_list_fields(snapshot.trained.catalog, snapshot.trained.data.item_positions, list_id)
+    inherited.pop(Field.ITEMS, None)
+    return values | {Field.INHERITED: inherited} if inherited else values
+
+
+def _parse_text(field: Field, max_length: int, list_id: str, value: object) -> FieldValues:
+    text = str(value)
+    _check_length(text, max_length, f"the {field} of list {list_id!r}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ListrecError(f"`{field}s` is not valid UTF-8 text for list {list_id!r}") from error
+    return {field: text}
+
+
+def _parse_owner(catalog: Catalog, list_id: str, owner: Id) -> FieldValues:
+    if (owner_id := normalize_id(owner)) is None:
         return {}
-    flags: Mapping[str, object]
-    if isinstance(recommendable, Mapping | pd.Series):
-        flags = _parse_restriction(catalog, recommendable, edited_ids, "recommendable")
-    else:
-        flags = dict.fromkeys(edited_ids, recommendable)
-    for list_id, flag in flags.items():
-        if not (np.isscalar(flag) and flag in (True, False)):
-            raise ListrecError(f"`recommendable` must be True or False, got {flag!r} for list {list_id!r}")
-    return {list_id: bool(flag) for list_id, flag in flags.items()}
+    owner_id = request_ids.get_stored_id(catalog.users, owner_id)
+    if owner_id not in catalog.users.index:
+        _check_length(owner_id, MAX_ID_LENGTH, f"the owner of list {list_id!r}")
+        request_ids.check_spelling(catalog.users, [owner_id], "owners")
+    return {Field.OWNER: owner_id}
+
+
+def _parse_attributes(catalog: Catalog, list_id: str, values: Mapping[str, object]) -> FieldValues:
+    texts = parse_attributes(catalog.attributes, values)
+    for name, text in texts.items():
+        _check_length(text, MAX_DESCRIPTION_LENGTH, f"the attribute {name!r} of list {list_id!r}")
+    return {ATTRIBUTE_PREFIX + name: text for name, text in texts.items()}
+
+
+def _check_length(text: str, max_length: int, description: str) -> None:
+    if len(text) > max_length:
+        raise ListrecError(f"{description} may have {max_length:,} characters, got {len(text):,}")

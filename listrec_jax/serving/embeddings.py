@@ -3,13 +3,13 @@
 import dataclasses
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.retrieval.scores import Scores
@@ -50,7 +50,7 @@ def embeddings(workdir: str | os.PathLike[str], output: str | os.PathLike[str] |
     Raises:
         UnsupportedError: if the model does not score by vectors.
     """
-    directory = None if output is None else Path(output).expanduser()
+    directory = None if output is None else to_local_path(output, "output")
     if directory is not None:
         check_output_directory(directory)
     snapshot = load(workdir)._get_snapshot()

@@ -57,7 +57,9 @@ def _label_contributions(
     for role, kind, values, indices in contributions:
         side = catalog.task.query if role == "user" else catalog.task.target
         if indices is None:
-            yield _LabeledContribution(side, "term", "", kind, float(values.sum()))
+            yield _LabeledContribution(
+                side, "term", "", catalog.task.term_labels.get(kind, kind), float(values.sum())
+            )
             continue
         for position in np.argsort(-values, kind="stable"):
             index = indices[position]

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_list_like
 
-from listrec_jax.data.attributes import check_attribute_name, format_attribute
-from listrec_jax.data.categories import NO_CATEGORY
+from listrec_jax._internal import csr
+from listrec_jax.data.attributes import check_attribute_name, format_value
+from listrec_jax.data.categories import split_values
 from listrec_jax.data.dataset import Catalog
 from listrec_jax.errors import ListrecError
 from listrec_jax.retrieval.caps import Cap
@@ -28,13 +29,11 @@ def encode_where(catalog: Catalog, where: Where) -> tuple[np.ndarray, int]:
     for column, values in _check_columns(catalog, where, "where").items():
         if isinstance(values, Mapping | pd.DataFrame):
             raise ListrecError(f"`where[{column!r}]` must be a value or a list of values, got {values!r:.80}")
-        accepted_codes = []
-        accepted_values = values if isinstance(values, Iterable) and is_list_like(values) else [values]
-        for value in accepted_values:
-            codes = _find_codes(catalog, column, value)
-            accepted_codes += codes
-            unknown_count += not codes
-        is_match &= np.isin(catalog.categories[column].codes, accepted_codes)
+        is_accepted = np.zeros(len(catalog.lists), bool)
+        for value in values if isinstance(values, Iterable) and is_list_like(values) else [values]:
+            is_accepted |= (has_value := _find_lists(catalog, column, value))
+            unknown_count += not has_value.any()
+        is_match &= is_accepted
     return is_match, unknown_count
 
 
@@ -59,11 +58,13 @@ def _check_columns[Value](
     return mapping
 
 
-def _find_codes(catalog: Catalog, column: str, value: object) -> list[int]:
-    text = format_attribute(value, f"each value of `where[{column!r}]`")
-    if not text:
-        return [NO_CATEGORY]
-    if column in catalog.attributes:
-        return catalog.categories[column].find_codes(value, text)
-    user_index = catalog.users.find_index(text)
-    return [] if user_index is None else [user_index]
+def _find_lists(catalog: Catalog, column: str, value: object) -> np.ndarray:
+    """Returns [lists] whether each has `value`. Text with several values selects the lists that have all."""
+    categories = catalog.categories[column]
+    text = format_value(value, f"each value of `where[{column!r}]`")
+    if column not in catalog.attributes and text:
+        user_index = catalog.users.find_index(text)
+        return categories.find_members([] if user_index is None else [user_index])
+    if not (texts := split_values(text)):
+        return csr.count_per_row(categories.memberships) == 0
+    return np.all([categories.find_members(categories.find_codes(value, text)) for text in texts], axis=0)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,12 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from listrec_jax._internal.logs import logger
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.data.dataset import Pairs
 from listrec_jax.data.readers import formats
 from listrec_jax.data.readers.columns import ColumnSpec
 from listrec_jax.data.readers.frames import read_frame
 from listrec_jax.data.timestamps import parse_timestamps
 from listrec_jax.models.ratings.base import RatingModel
+from listrec_jax.serving.request_ids import check_spelling
 from listrec_jax.serving.snapshot import Snapshot
 
 type PairsLike = pd.DataFrame | pa.Table | Mapping[str, object] | str | os.PathLike[str]
@@ -27,18 +28,17 @@ _PAIRS_SPEC = ColumnSpec(("user_id", "item_id"), ("timestamp",))
 def predict_pairs(snapshot: Snapshot, pairs: PairsLike) -> pd.DataFrame:
     """Returns the result of `Recommender.predict`."""
     if isinstance(pairs, str | os.PathLike):
-        table = formats.read_table(Path(pairs).expanduser(), _PAIRS_SPEC)
+        table = formats.read_table(to_local_path(pairs, "pairs"), _PAIRS_SPEC)
     else:
         table = read_frame(pairs, _PAIRS_SPEC, "pairs")
     columns, indices, unknown_counts = {}, [], {}
-    catalog, context = snapshot.catalog, snapshot.context
+    catalog = snapshot.catalog
     for name, vocabulary in (("user_id", catalog.users), ("item_id", catalog.lists)):
         ids = table.get_ids(name)
         distinct_ids = ids.dictionary.to_pylist()
         found = [vocabulary.index.get(key, -1) for key in distinct_ids]
         if unknown_ids := [key for key, index in zip(distinct_ids, found, strict=True) if index < 0]:
-            checker = context.user_spelling_checker if name == "user_id" else context.list_spelling_checker
-            checker.check_ids(unknown_ids, name)
+            check_spelling(vocabulary, unknown_ids, name)
         indices.append(np.array(found, int)[ids.indices.to_numpy()])
         columns[name] = pd.arrays.ArrowStringArray(pc.cast(ids, pa.large_string()))
         unknown_counts[name] = int(np.count_nonzero(indices[-1] < 0))

@@ -198,8 +198,8 @@ class Queries(abc.ABC):
         snapshot = self._get_task_snapshot(RECOMMEND_LISTS, "lists_for_item")
         item_id = request_ids.parse_id(item_id, "item_id")
         item_index = snapshot.catalog.items.find_index(item_id)
-        if item_index is None:
-            raise ListrecError(f"unknown item {item_id!r}")
+        if item_index is None or snapshot.context.is_private_item[item_index]:
+            raise ListrecError(f"unknown item {item_id!r}")  # It does not reveal that a private one exists.
         request = snapshot.encode_request(
             Request(
                 items=item_id,

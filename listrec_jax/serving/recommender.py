@@ -11,17 +11,19 @@ from typing import Any
 import pandas as pd
 
 from listrec_jax._internal.logs import logger
-from listrec_jax.data.tasks import RECOMMEND_LISTS
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.serving import edit_arguments
+from listrec_jax.serving.edit_arguments import FieldValues
+from listrec_jax.serving.log_follower import LogFollower, Trial
 from listrec_jax.serving.predictions import PairsLike
 from listrec_jax.serving.queries import Queries
 from listrec_jax.serving.request_ids import ById, Id, Ids
-from listrec_jax.serving.run_state import RunState
 from listrec_jax.serving.snapshot import Snapshot
-from listrec_jax.storage import edit_merging, live_directory, run_directory
+from listrec_jax.storage import live_directory, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
-from listrec_jax.storage.edit_store import Edit, Edits, EditStore, EditStoreError, EditWatcher, Field
 from listrec_jax.storage.live_directory import LiveDirectory
+from listrec_jax.storage.log.entries import Entry, Field, Source, Subject
+from listrec_jax.storage.log_store import LogError, LogStore
 from listrec_jax.types import PyTree
 
 _instances: "weakref.WeakSet[Recommender]" = weakref.WeakSet()
@@ -39,9 +41,7 @@ class Recommender(Queries):
 
     def __init__(self, artifact: ModelArtifact, workdir: Path, version: int | None = None) -> None:
         self.workdir = workdir
-        self._watcher = EditWatcher(EditStore(workdir.absolute()))
-        self._state = RunState.from_edits(artifact, version, self._watcher.poll_edits(), {})
-        _log_unusable_edits(self._state)
+        self._follower = LogFollower(artifact, version or 0, LogStore(workdir.absolute()))
         self._create_locks()
 
     def __repr__(self) -> str:
@@ -57,12 +57,12 @@ class Recommender(Queries):
     @property
     def metrics(self) -> dict[str, Any]:
         """The content of the run's `metrics.json`."""
-        return self._state.trained.metrics
+        return self._follower.snapshot.trained.metrics
 
     @property
     def version(self) -> int | None:
         """The number of the loaded model in a live directory, or None for a run directory."""
-        return self._state.version
+        return self._follower.version.number or None
 
     @property
     def users(self) -> list[str]:
@@ -71,10 +71,13 @@ class Recommender(Queries):
 
     @property
     def withdrawn(self) -> list[str]:
-        """The ids of the withdrawn and deleted lists, sorted."""
-        state = self._refresh_state()
-        stored_ids = edit_merging.get_hidden_ids(state.stored.edits)
-        return sorted(stored_ids | edit_merging.get_hidden_ids(state.local))
+        """The ids of the withdrawn and deleted lists or, in the other tasks, items, sorted."""
+        follower = self._follower
+        kind = follower.refresh_snapshot().catalog.task.target
+        with follower.lock:
+            return sorted(
+                key.id for key, state in follower.state.items() if key.kind == kind and state.is_withdrawn
+            )
 
     @property
     def params(self) -> PyTree:
@@ -83,7 +86,7 @@ class Recommender(Queries):
 
     def add_lists(
         self,
-        contents: ById[Ids],
+        contents: ById[Ids | None] | None = None,
         *,
         titles: ById[str] | None = None,
         descriptions: ById[str] | None = None,
@@ -92,9 +95,10 @@ class Recommender(Queries):
         attributes: ById[Mapping[str, object]] | None = None,
         persist: bool = True,
     ) -> None:
-        """Adds lists, or replaces the items of known ones. An edited list keeps what is not given for it.
+        """Adds lists, or edits any fields of known ones. An edited list keeps what is not given for it.
 
-        If it raises an error, nothing has changed.
+        `recommendable=False` always applies: an invalid other field of that list is skipped with a warning.
+        After any other error, nothing else has changed. In the other tasks, only `recommendable` can be set.
 
         Args:
             contents: The items of each list, in order, by list id. Unknown items are skipped.
@@ -106,101 +110,97 @@ class Recommender(Queries):
             attributes: By list id, values of the columns in `data.list_attributes`. None clears a value.
             persist: Whether to store the edit. If False, it applies to this object only.
         """
-        self._get_task_snapshot(RECOMMEND_LISTS, "add_lists")
         arguments = edit_arguments.ListArguments(
             contents, titles, descriptions, owners, recommendable, attributes
         )
-        with self._addition_lock:
-            state = self._refresh_state()
-            changes = edit_arguments.parse_list_edits(state.snapshot, state.trained, arguments)
-            # Requests go on while this builds the serving tables, which the commit then reuses.
-            trial = state.with_edits(state.stored, state.local | changes)
-            for list_id, _ in changes:
-                if error := trial.unhidden.errors.get(list_id):
-                    raise error
-            self._commit_edits(changes, persist, trial)
+        with self._edit_lock:
+            edits = edit_arguments.parse_list_edits(self._get_snapshot(), arguments)
+            trial = self._try_edits(
+                {Subject("list", key): values for key, values in edits.values.items()}, persist
+            )
+            edits.errors += [
+                (key, error)
+                for key, error in trial.errors.items()
+                if Field.ITEMS in edits.values.get(key, ())
+            ]
+            restricted_ids = edits.restricted_ids
+            if errors := [error for key, error in edits.errors if key not in restricted_ids]:
+                restrictions: FieldValues = {Field.RECOMMENDABLE: False}
+                self._commit_trial(
+                    self._try_edits({Subject("list", key): restrictions for key in restricted_ids}, persist)
+                )
+                raise errors[0]
+            self._commit_trial(trial)
+        for _, error in edits.errors:
+            logger.warning("the list is now private, but another field does not apply: %.200s", error)
 
     def withdraw(self, lists: Ids | None = None, *, items: Ids | None = None, persist: bool = True) -> None:
-        """Removes `lists` from all later results and explanations, even if they are added or edited later.
+        """Removes `lists` and `items` from all later results and reasons, even if they are edited later.
 
         Args:
             lists: One list id or many. An unknown one is withdrawn from any later model that has it.
-            items: In place of `lists`, in a run that recommends items.
+            items: Likewise, item ids.
             persist: Whether to store the edit. If False, it applies to this object only.
         """
-        list_ids = edit_arguments.parse_list_ids(self._get_snapshot(), lists, items, "withdraw")
-        self._commit_edits(
-            {(list_id, Field.WITHDRAWN): Edit.from_value(True) for list_id in list_ids}, persist
-        )
+        with self._edit_lock:
+            catalog = self._get_snapshot().catalog
+            subjects = edit_arguments.parse_subjects(catalog, lists, items, "withdraw")
+            edit_arguments.check_unknown_subjects(catalog, subjects, "withdraw")
+            self._commit_trial(
+                self._try_edits({subject: {Field.WITHDRAWN: True} for subject in subjects}, persist)
+            )
 
     def restore(self, lists: Ids | None = None, *, items: Ids | None = None) -> None:
-        """Undoes the withdrawal of `lists` or `items`, stored or not. A private list stays private."""
-        state = self._refresh_state()
-        list_ids = edit_arguments.parse_list_ids(state.snapshot, lists, items, "restore")
-        with self._lock:
-            if not edit_merging.get_hidden_ids(state.stored.edits).isdisjoint(list_ids):
-                with self._get_writable_store().update_edits() as stored:
-                    edit_merging.unhide_lists(stored, list_ids)
-            local = dict(self._state.local)
-            edit_merging.unhide_lists(local, list_ids)
-            self._state = self._state.with_edits(self._watcher.poll_edits(), local)
+        """Undoes the withdrawal or deletion of `lists` and `items`, stored or not. A private one stays so."""
+        with self._edit_lock:
+            catalog, state = self._get_snapshot().catalog, self._follower.state
+            subjects = edit_arguments.parse_subjects(catalog, lists, items, "restore")
+            edit_arguments.check_unknown_subjects(
+                catalog, [key for key in subjects if key not in state], "restore"
+            )
+            entries = [entry for subject in subjects for entry in state[subject].make_restorations(subject)]
+            self._commit_trial(self._follower.try_entries(entries))
 
     def reload(self) -> bool:
         """Switches to the current model of a live directory, and returns whether that is another one.
 
         Requests go on while it loads. If the model cannot be loaded, it raises and keeps the present one.
         """
-        live = LiveDirectory(self._watcher.store.directory)
-        state = self._state
-        if state.version is None or state.version == live.read_current_version():
+        live = LiveDirectory(self._follower.store.directory)
+        if self.version is None or self.version == live.read_current_version():
             return False
         version, artifact = live.load_current_model()
-        state = self._refresh_state()
-        loaded = RunState.from_edits(artifact, version, state.stored, state.local)
-        _log_unusable_edits(loaded)
-        with self._lock:
-            self._state = RunState.from_edits(
-                artifact, version, self._state.stored, self._state.local, loaded
-            )
+        live.log.check_exists()
+        follower = LogFollower(artifact, version, live.log)
+        with self._edit_lock:
+            follower.apply_entries(self._follower.list_retained_entries())
+            self._follower = follower
         return True
 
     def _get_snapshot(self) -> Snapshot:
-        return self._refresh_state().snapshot
+        return self._follower.refresh_snapshot()
 
-    def _refresh_state(self) -> RunState:
-        """Returns the state with every edit that was stored before the call."""
-        if self._watcher.poll_edits().checksum != self._state.stored.checksum:
-            with self._lock:
-                stored = self._watcher.poll_edits()
-                if stored.checksum != self._state.stored.checksum:
-                    self._state = self._state.with_edits(stored, self._state.local)
-        return self._state
+    def _try_edits(self, values_by_subject: Mapping[Subject, FieldValues], persist: bool) -> Trial:
+        state, source = self._follower.state, Source.EDIT if persist else Source.LOCAL_EDIT
+        entries: list[Entry] = []
+        for subject, values in values_by_subject.items():
+            entries += state[subject].make_edits(subject, values, source)
+        return self._follower.try_entries(entries)
 
-    def _commit_edits(self, changes: Edits, persist: bool, *reusable: RunState) -> None:
-        if not changes:
-            return
-        with self._lock:
-            local = self._state.local | changes
-            if persist:
-                with self._get_writable_store().update_edits() as stored:
-                    stored.update(changes)
-                local = {key: edit for key, edit in local.items() if key not in changes}
-            self._state = self._state.with_edits(self._watcher.poll_edits(), local, *reusable)
-
-    def _get_writable_store(self) -> EditStore:
-        store = self._watcher.store
-        if self.version is not None:
-            LiveDirectory(store.directory).check_edit_store()
-        elif not (store.directory / run_directory.HEADER_FILENAME).exists():
-            raise EditStoreError(
-                f"cannot store the edit: {store.directory} is not a run directory; "
-                "pass `persist=False` to apply it to this object only"
-            )
-        return store
+    def _commit_trial(self, trial: Trial) -> None:
+        if any(entry.source == Source.EDIT for entry in trial.entries):
+            directory = self._follower.store.directory
+            if self.version is None and not (directory / run_directory.HEADER_FILENAME).exists():
+                raise LogError(
+                    f"cannot store the edit: {directory} is not a run directory; "
+                    "pass `persist=False` to apply it to this object only"
+                )
+            live_directory.open_log(directory)
+        self._follower.commit_trial(trial)
 
     def _create_locks(self) -> None:
-        self._lock = threading.Lock()  # Held while `_state` is replaced.
-        self._addition_lock = threading.Lock()  # Concurrent additions would each be computed twice.
+        self._edit_lock = threading.Lock()  # Requests do not take it.
+        self._follower.lock = threading.RLock()
         _instances.add(self)
 
 
@@ -209,25 +209,19 @@ def load(workdir: str | os.PathLike[str]) -> Recommender:
 
     It needs no other file, and executes no code from the directory.
     """
-    path = Path(workdir).expanduser()
+    path = to_local_path(workdir, "workdir")
     live_directory.check_not_published_copy(path)
     live = LiveDirectory(path)
-    if not live.exists():
-        return Recommender(run_directory.load_finished_artifact(path), path)
-    version, artifact = live.load_current_model()
-    live.check_edit_store()
+    version, artifact = (
+        live.load_current_model() if live.exists() else (None, run_directory.load_finished_artifact(path))
+    )
+    live_directory.open_log(path)
     return Recommender(artifact, path, version)
 
 
 def predict(workdir: str | os.PathLike[str], pairs: PairsLike) -> pd.DataFrame:
     """Returns `load(workdir).predict(pairs)`."""
     return load(workdir).predict(pairs)
-
-
-def _log_unusable_edits(state: RunState) -> None:
-    if errors := state.unhidden.errors:
-        first_error = next(iter(errors.values()))
-        logger.warning("skipped the edited items of %d lists, for example: %s", len(errors), first_error)
 
 
 def _replace_locks() -> None:

@@ -16,7 +16,7 @@ class Redactor:
     def __init__(self, snapshot: Snapshot, history: Histories) -> None:
         data = snapshot.model.data
         self._recommendable = snapshot.catalog.recommendable
-        self._is_private_item = snapshot.catalog.is_private_item
+        self._is_private_item = snapshot.context.is_private_item
         self._private_items = np.zeros(0, int)
         followed = history.lists.indices
         is_public = self._recommendable[followed]
@@ -46,4 +46,4 @@ class Redactor:
         is_private = np.zeros(len(indices), bool)
         if side in self._item_sides and len(self._private_items):
             is_private = np.isin(indices, self._private_items)
-        return is_private if self._is_private_item is None else is_private | self._is_private_item[indices]
+        return is_private | self._is_private_item[indices]

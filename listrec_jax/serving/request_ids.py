@@ -8,7 +8,7 @@ import pandas as pd
 
 from listrec_jax._internal.logs import logger
 from listrec_jax.data.dataset import Vocabulary
-from listrec_jax.data.ids import normalize_ids
+from listrec_jax.data.ids import normalize_ids, strip_formatting
 from listrec_jax.errors import ListrecError
 
 type Id = str | int | float | bytes
@@ -19,9 +19,9 @@ type Ids = Id | Iterable[Id]
 type ById[Value] = Mapping[Any, Value] | pd.Series
 """Values keyed by `Id`. The key type is `Any` because `Mapping` is invariant in it."""
 
+MAX_ID_LENGTH = 4096  # Of an id that is not in the tables. Results repeat an id in every row.
 _MAX_IDS_IN_MESSAGE = 10
 _SEPARATORS = re.compile(r"[,;|\t\r\n]")
-_WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:\.0*)?")
 
 
 def parse_ids(values: object, argument: str) -> list[str]:
@@ -94,30 +94,15 @@ def log_skipped_ids(skipped_counts: Mapping[str, int]) -> None:
             logger.warning("skipped %s unknown %s in %s", f"{count:,}", noun, argument)
 
 
-class SpellingChecker:
-    """Rejects an unknown id that is a reformatted known id, since skipping it would drop a restriction.
+def check_spelling(vocabulary: Vocabulary, unknown_ids: Iterable[str], argument: str) -> None:
+    """Raises `ListrecError` if an id differs from a known one only in formatting, or joins several.
 
-    >>> SpellingChecker(["007"]).check_ids(["8", "7.0"], "block")  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    listrec_jax.errors.ListrecError: `block` has the unknown id '7.0', which resembles '007'; ...
+    Skipping such an id would drop a restriction.
     """
-
-    def __init__(self, known_ids: Iterable[str]) -> None:
-        self._ids_by_plain_form = {_strip_formatting(known_id): known_id for known_id in known_ids}
-
-    def check_ids(self, unknown_ids: Iterable[str], argument: str) -> None:
-        """Raises `ListrecError` if an id differs from a known one only in formatting, or joins several."""
-        for unknown_id in unknown_ids:
-            for field in (unknown_id, *_SEPARATORS.split(unknown_id)):
-                if known_id := self._ids_by_plain_form.get(_strip_formatting(field)):
-                    raise ListrecError(
-                        f"`{argument}` has the unknown id {unknown_id!r}, which resembles {known_id!r}; "
-                        "give each id separately, spelled as in the training data"
-                    )
-
-
-def _strip_formatting(text: str) -> str:
-    """Removes what spreadsheets and quoting add to an id: spaces, quotes, leading zeros, a zero fraction."""
-    stripped = text.strip().strip("=\"'[] ")
-    number = _WHOLE_NUMBER.fullmatch(stripped)
-    return number[1] if number else stripped or text
+    for unknown_id in unknown_ids:
+        for field in (unknown_id, *_SEPARATORS.split(unknown_id)):
+            if known_id := vocabulary.ids_by_plain_form.get(strip_formatting(field)):
+                raise ListrecError(
+                    f"`{argument}` has the unknown id {unknown_id!r}, which resembles {known_id!r}; "
+                    "give each id separately, spelled as in the training data"
+                )

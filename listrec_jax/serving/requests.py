@@ -1,7 +1,6 @@
 """Encodes the ids of a request as histories and a mask."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from collections import Counter
@@ -22,7 +21,7 @@ from listrec_jax.retrieval.caps import Cap
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.serving import filters, request_ids
 from listrec_jax.serving.filters import MaxPer, Where
-from listrec_jax.serving.request_ids import ById, Ids, SpellingChecker
+from listrec_jax.serving.request_ids import ById, Ids
 
 type PerUserIds = Ids | ById[Ids] | None
 """Ids for every user in the request, or by user id."""
@@ -87,14 +86,7 @@ class RequestContext:
     has_trained_embedding: np.ndarray  # [users]
     training_indices: np.ndarray  # [users] UNKNOWN_USER_INDEX for an owner whom an edit added
     candidate_mask: np.ndarray  # [lists]
-
-    @functools.cached_property
-    def list_spelling_checker(self) -> SpellingChecker:
-        return SpellingChecker(self.catalog.lists.index)
-
-    @functools.cached_property
-    def user_spelling_checker(self) -> SpellingChecker:
-        return SpellingChecker(self.catalog.users.index)
+    is_private_item: np.ndarray  # [items] whether a reason must not name it
 
 
 class _Users(NamedTuple):
@@ -251,7 +243,7 @@ class RequestEncoder:
             raise ListrecError(f"each value of `{argument}` must be ids, got the mapping {ids!r:.80}")
         indices, unknown_ids = request_ids.find_indices(vocabulary, request_ids.parse_ids(ids, argument))
         if unknown_ids and argument == "block":
-            self._context.list_spelling_checker.check_ids(unknown_ids, argument)
+            request_ids.check_spelling(vocabulary, unknown_ids, argument)
         self._skipped_counts[argument] += len(unknown_ids)
         return indices
 
@@ -268,7 +260,7 @@ class RequestEncoder:
                 f"but the request names no {kind}; pass `{kind}s`, or a value that is not per {kind}"
             )
         if unknown_ids:
-            SpellingChecker(rows).check_ids(unknown_ids, argument)
+            request_ids.check_spelling(Vocabulary(self._users.ids), unknown_ids, argument)
             if len(unknown_ids) == len(values):
                 raise ListrecError(
                     f"no key of `{argument}` is a {kind} of this request or of this run: "

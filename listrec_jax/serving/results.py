@@ -81,7 +81,7 @@ def _build_list_columns(catalog: Catalog, ranking: Ranking) -> dict[str, Column]
         "score": ranking.scores[is_result],
     }
     if catalog.lists.has_titles:
-        columns["title"] = catalog.lists.titles.take(list_indices)
+        columns["title"] = catalog.lists.short_titles.take(list_indices)
     return columns
 
 

@@ -10,6 +10,7 @@ from listrec_jax.data.dataset import Catalog
 from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Histories
 from listrec_jax.models import registry
 from listrec_jax.models.base import Model
+from listrec_jax.serving import visibility
 from listrec_jax.serving.requests import EncodedRequest, Request, RequestContext, RequestEncoder
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.types import PyTree
@@ -19,7 +20,8 @@ from listrec_jax.types import PyTree
 class Snapshot:
     """One version of a run. An edit creates a new snapshot, so a request in progress sees one version."""
 
-    artifact: ModelArtifact
+    trained: ModelArtifact
+    artifact: ModelArtifact  # The same, with the edits.
     model: Model
     prepared_state: PyTree
     context: RequestContext
@@ -27,8 +29,8 @@ class Snapshot:
     @classmethod
     def from_artifact(cls, artifact: ModelArtifact) -> Self:
         model = registry.build_model(artifact.settings, artifact.data)
-        prepared_state = model.prepare_state(artifact.state)
-        return cls(artifact, model, prepared_state, _build_context(artifact, model))
+        context = _build_context(artifact, artifact, model)
+        return cls(artifact, artifact, model, model.prepare_state(artifact.state), context)
 
     @property
     def catalog(self) -> Catalog:
@@ -37,8 +39,25 @@ class Snapshot:
     def encode_request(self, request: Request) -> EncodedRequest:
         return RequestEncoder(self.context, request).encode_request()
 
+    def with_model(self, artifact: ModelArtifact, model: Model, prepared_state: PyTree) -> Self:
+        """Returns the snapshot after lists were added or changed."""
+        return type(self)(
+            self.trained, artifact, model, prepared_state, _build_context(self.trained, artifact, model)
+        )
 
-def _build_context(artifact: ModelArtifact, model: Model) -> RequestContext:
+    def with_restrictions(self, catalog: Catalog) -> Self:
+        """Returns the snapshot for a catalog that differs only in what it hides."""
+        artifact = dataclasses.replace(self.artifact, catalog=catalog)
+        context = dataclasses.replace(
+            self.context,
+            catalog=catalog,
+            candidate_mask=visibility.find_candidates(artifact, self.model.is_scorable),
+            is_private_item=visibility.find_private_items(self.trained.catalog, artifact),
+        )
+        return dataclasses.replace(self, artifact=artifact, context=context)
+
+
+def _build_context(trained: ModelArtifact, artifact: ModelArtifact, model: Model) -> RequestContext:
     """Merges the training data with the held-out feedback, in the shape of the possibly edited catalog."""
     data, catalog = artifact.data, artifact.catalog
     user_count = len(catalog.users)
@@ -60,5 +79,6 @@ def _build_context(artifact: ModelArtifact, model: Model) -> RequestContext:
         hidden_lists=catalog.owned + csr.resize_csr(artifact.disliked_lists, *shape),
         has_trained_embedding=np.pad(model.has_usable_history(trained_histories), added_users),
         training_indices=np.pad(trained_users, added_users, constant_values=UNKNOWN_USER_INDEX),
-        candidate_mask=catalog.recommendable & is_scorable,
+        candidate_mask=visibility.find_candidates(artifact, is_scorable),
+        is_private_item=visibility.find_private_items(trained.catalog, artifact),
     )

@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Catalog, Vocabulary
+from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
 from listrec_jax.data.text import Corpus
@@ -33,6 +34,7 @@ class ModelArtifact:
     metrics: JsonObject
     # [users, lists] rated below `data.min_rating`, and hidden from results. The default is no pairs.
     disliked_lists: csr_array = dataclasses.field(default_factory=lambda: csr.make_empty(0, 0))
+    export: ExportTimes = dataclasses.field(default_factory=ExportTimes)  # Stored in run.json.
 
     def __post_init__(self) -> None:
         if not self.disliked_lists.nnz:
@@ -43,11 +45,11 @@ class ModelArtifact:
             name: _encode_vocabulary(getattr(self.catalog, name)) for name in VOCABULARY_NAMES
         }
         if self.catalog.descriptions is not None:
-            catalog["descriptions"] = _encode_strings(self.catalog.descriptions)
+            catalog["descriptions"] = encode_strings(self.catalog.descriptions)
         if self.catalog.attributes:
             # The names are users' text, and so are not keys of the tree.
-            catalog["attribute_names"] = _encode_strings(pa.array(self.catalog.attributes, pa.large_string()))
-            catalog["attributes"] = _encode_strings(pa.concat_arrays(self.catalog.attributes.values()))
+            catalog["attribute_names"] = encode_strings(pa.array(self.catalog.attributes, pa.large_string()))
+            catalog["attributes"] = encode_strings(pa.concat_arrays(self.catalog.attributes.values()))
         tree = {
             "params": self.state,
             "data": {name: getattr(self.data, name) for name in _FEEDBACK_FIELDS},
@@ -80,11 +82,11 @@ class ModelArtifact:
 
 def _decode_catalog(tree: dict[str, PyTree], task_name: str) -> Catalog:
     users, lists, items = (_decode_vocabulary(tree[name]) for name in VOCABULARY_NAMES)
-    descriptions = _decode_strings(**tree["descriptions"]) if "descriptions" in tree else None
+    descriptions = decode_strings(**tree["descriptions"]) if "descriptions" in tree else None
     attributes = {}
     if "attributes" in tree:
-        values = _decode_strings(**tree["attributes"])
-        for column, name in enumerate(_decode_strings(**tree["attribute_names"]).to_pylist()):
+        values = decode_strings(**tree["attributes"])
+        for column, name in enumerate(decode_strings(**tree["attribute_names"]).to_pylist()):
             attributes[name] = values.slice(column * len(lists), len(lists))
     restrictions = {name: tree[name] for name in _RESTRICTION_FIELDS if name in tree}
     return Catalog(
@@ -99,21 +101,21 @@ def _decode_catalog(tree: dict[str, PyTree], task_name: str) -> Catalog:
 
 
 def _encode_vocabulary(vocabulary: Vocabulary) -> dict[str, dict[str, np.ndarray]]:
-    return {"ids": _encode_strings(vocabulary.ids), "titles": _encode_strings(vocabulary.titles)}
+    return {"ids": encode_strings(vocabulary.ids), "titles": encode_strings(vocabulary.titles)}
 
 
 def _decode_vocabulary(arrays: dict[str, dict[str, np.ndarray]]) -> Vocabulary:
-    return Vocabulary(_decode_strings(**arrays["ids"]), _decode_strings(**arrays["titles"]))
+    return Vocabulary(decode_strings(**arrays["ids"]), decode_strings(**arrays["titles"]))
 
 
-def _encode_strings(strings: pa.Array) -> dict[str, np.ndarray]:
+def encode_strings(strings: pa.Array) -> dict[str, np.ndarray]:
     """Returns the concatenated UTF-8 bytes and the offset of each string. Orbax saves no string arrays."""
     _, offset_buffer, utf8_buffer = pa.concat_arrays([strings]).buffers()
     offsets = np.frombuffer(offset_buffer, np.int64, len(strings) + 1)
     return {"offsets": offsets, "utf8": np.frombuffer(utf8_buffer, np.uint8, offsets[-1])}
 
 
-def _decode_strings(offsets: np.ndarray, utf8: np.ndarray) -> pa.Array:
+def decode_strings(offsets: np.ndarray, utf8: np.ndarray) -> pa.Array:
     strings = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(utf8))
     strings.validate(full=True)
     return strings

@@ -1,15 +1,21 @@
 """A finished run with its record: what `evaluate`, `publish` and a later run need besides the artifact."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 from scipy.sparse import csr_array
 
+from listrec_jax.data.dataset import Catalog, TableRows
 from listrec_jax.storage import atomic, checkpoints
-from listrec_jax.storage.artifact import ModelArtifact
+from listrec_jax.storage.artifact import ModelArtifact, decode_strings, encode_strings
 from listrec_jax.storage.lineage import Lineage
+from listrec_jax.storage.log.entries import ModelVersion
+from listrec_jax.storage.log.reconciliation import Tables
+from listrec_jax.storage.migrations.table_rows import infer_table_rows
 from listrec_jax.storage.run_directory import RunDirectory, load_finished_artifact
 
 RECORD_METRICS_KEY = "init_from"  # A run whose metrics have this key has stored a record.
@@ -49,7 +55,9 @@ class RunRecord:
     """The content of checkpoints/record."""
 
     lineage: Lineage
+    table_rows: Mapping[str, TableRows]  # by kind
     holdout: Holdout | None = None  # None if the run has no test split.
+    item_texts: pa.Array | None = None  # [items] with which `publish` can fit the run's model again
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,26 +69,52 @@ class FinishedRun:
     @classmethod
     def load(cls, path: Path) -> Self:
         """Verifies and returns the run in the run directory `path`."""
-        directory, artifact = RunDirectory(path), load_finished_artifact(path)
-        if RECORD_METRICS_KEY not in artifact.metrics:
-            return cls(directory, artifact, RunRecord(Lineage.from_catalog(artifact.catalog)))
-        return cls(directory, artifact, load_record(directory))
+        return cls.from_artifact(RunDirectory(path), load_finished_artifact(path))
 
-    @property
-    def has_stored_record(self) -> bool:
-        return self.directory.record_checkpoint.exists()
+    @classmethod
+    def from_artifact(cls, directory: RunDirectory, artifact: ModelArtifact) -> Self:
+        if RECORD_METRICS_KEY in artifact.metrics or directory.record_checkpoint.exists():
+            return cls(directory, artifact, _load_record(directory, artifact.catalog))
+        return cls(directory, artifact, RunRecord(Lineage(), infer_table_rows(artifact.catalog, None)))
+
+    def get_tables(self, version: int) -> Tables:
+        """Returns what the run's tables state, as the version `version` of a live directory."""
+        artifact = self.artifact
+        return Tables(
+            ModelVersion(version, artifact.export),
+            self.record.table_rows,
+            artifact.catalog,
+            artifact.data.item_positions,
+        )
 
 
-def load_record(directory: RunDirectory) -> RunRecord:
+def _load_record(directory: RunDirectory, catalog: Catalog) -> RunRecord:
     tree = checkpoints.load_checkpoint(directory.record_checkpoint).tree
-    lineage, fields = Lineage(**tree["lineage"]), tree["holdout"]
-    if fields is None:
-        return RunRecord(lineage)
-    return RunRecord(lineage, (RatingHoldout if "ratings" in fields else RankingHoldout)(**fields))
+    lineage = Lineage(tree["lineage"]["past_follows"], tree["lineage"]["past_consumed"])
+    holdout = tree["holdout"] and (RatingHoldout if "ratings" in tree["holdout"] else RankingHoldout)(
+        **tree["holdout"]
+    )
+    if "table_rows" not in tree:
+        return RunRecord(lineage, infer_table_rows(catalog, tree["lineage"]), holdout)
+    table_rows = {
+        kind: TableRows(decode_strings(**rows["ids"]), rows["recommendable"])
+        for kind, rows in tree["table_rows"].items()
+    }
+    return RunRecord(
+        lineage, table_rows, holdout, tree["item_texts"] and decode_strings(**tree["item_texts"])
+    )
 
 
 def save_record(directory: RunDirectory, record: RunRecord) -> None:
     """Writes the record of an unfinished run. It replaces one that an interrupted attempt wrote."""
-    tree = {"lineage": vars(record.lineage), "holdout": record.holdout and vars(record.holdout)}
+    tree = {
+        "lineage": vars(record.lineage),
+        "table_rows": {
+            kind: {"ids": encode_strings(rows.ids), "recommendable": rows.recommendable}
+            for kind, rows in record.table_rows.items()
+        },
+        "holdout": record.holdout and vars(record.holdout),
+        "item_texts": None if record.item_texts is None else encode_strings(record.item_texts),
+    }
     atomic.remove_path(directory.record_checkpoint)
     checkpoints.save_checkpoint(directory.record_checkpoint, checkpoints.Checkpoint(tree, {}))

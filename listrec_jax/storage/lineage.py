@@ -3,13 +3,12 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable
-from typing import Self
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data.dataset import NO_OWNER, Catalog, Vocabulary
+from listrec_jax.data.dataset import Vocabulary
 
 NO_HASHES = np.zeros(0, np.uint64)
 _USER_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # Odd, and makes the hash of a pair asymmetric.
@@ -23,21 +22,8 @@ class Lineage:
     it was then deleted, or it was used for validation and there was no refit.
     """
 
-    past_follows: np.ndarray  # (user, list) pairs
-    past_consumed: np.ndarray  # (user, item) pairs
-    described_lists: np.ndarray  # The lists that have a row in the `lists` table.
-    deleted_lists: np.ndarray  # The lists that had a row in an earlier run, and have none now.
-
-    @classmethod
-    def from_catalog(cls, catalog: Catalog) -> Self:
-        """Returns the lineage of a format 1 run. A list that has a value from `lists` had a row there."""
-        has_title = catalog.lists.titles.to_numpy(zero_copy_only=False) != ""
-        has_row = has_title | (catalog.owners != NO_OWNER) | ~catalog.recommendable
-        return cls(NO_HASHES, NO_HASHES, hash_indices(catalog.lists, np.flatnonzero(has_row)), NO_HASHES)
-
-    def get_deleted_lists(self, later_described_lists: np.ndarray) -> np.ndarray:
-        """Returns the lists that are deleted in a later run, whose `lists` table has the given lists."""
-        return np.setdiff1d(np.union1d(self.described_lists, self.deleted_lists), later_described_lists)
+    past_follows: np.ndarray = dataclasses.field(default_factory=NO_HASHES.copy)  # (user, list) pairs
+    past_consumed: np.ndarray = dataclasses.field(default_factory=NO_HASHES.copy)  # (user, item) pairs
 
 
 def hash_ids(ids: Iterable[str]) -> np.ndarray:
@@ -56,8 +42,3 @@ def hash_pairs(users: Vocabulary, targets: Vocabulary, pairs: csr_array) -> np.n
     """Returns the hash of each entry of `pairs` [users, targets]."""
     user_hashes = hash_indices(users, csr.get_entry_rows(pairs))
     return user_hashes * _USER_HASH_MULTIPLIER + hash_indices(targets, pairs.indices)
-
-
-def find_lists(catalog: Catalog, hashes: np.ndarray) -> np.ndarray:
-    """Returns [lists] whether the hash of each list's id is in `hashes`."""
-    return np.isin(hash_ids(catalog.lists.ids.to_pylist()), hashes)

@@ -2,7 +2,7 @@
 
     live.json         the retained versions, the current one first; replacing this file is the switch
     versions/000007/  a copy of a run, which is never modified
-    edits.sqlite      see `edit_store`
+    edits.sqlite      see `log`
 
 Readers take no lock. Publishers hold `.lock`, and remove a copy only after live.json has ceased to name it.
 """
@@ -11,24 +11,29 @@ import contextlib
 import dataclasses
 import shutil
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import filelock
 
 from listrec_jax._internal.logs import logger
+from listrec_jax._internal.paths import SYSTEM_ENTRY_NAMES
 from listrec_jax.errors import ListrecError
-from listrec_jax.storage import atomic, edit_merging, files, run_directory
+from listrec_jax.storage import atomic, files, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
-from listrec_jax.storage.edit_store import EDITS_FILENAME, Edit, EditStore, EditStoreError, Field
+from listrec_jax.storage.finished_run import FinishedRun
+from listrec_jax.storage.log import reconciliation
+from listrec_jax.storage.log.entries import Entry, Field, LogState, ModelVersion
+from listrec_jax.storage.log_store import LOG_FILENAME, LogStore
+from listrec_jax.storage.output_directory import list_visible_entries
 from listrec_jax.storage.run_directory import RunDirectory, load_finished_artifact
 
 FORMAT_VERSION = 1
 POINTER_FILENAME = "live.json"
 VERSIONS_DIRECTORY = "versions"
 RETAINED_VERSION_COUNT = 3
-_UNCOPIED_PATTERNS = (".*", f"{EDITS_FILENAME}*", "report.html", "figures", "tensorboard")
+_UNCOPIED_PATTERNS = (".*", f"{LOG_FILENAME}*", "report.html", "figures", "tensorboard", *SYSTEM_ENTRY_NAMES)
 
 
 class Pointer(NamedTuple):
@@ -48,8 +53,8 @@ class LiveDirectory:
     path: Path
 
     @property
-    def edit_store(self) -> EditStore:
-        return EditStore(self.path)
+    def log(self) -> LogStore:
+        return LogStore(self.path)
 
     def exists(self) -> bool:
         return (self.path / POINTER_FILENAME).exists()
@@ -84,12 +89,24 @@ class LiveDirectory:
                 if self.read_current_version() == version:
                     raise
 
-    def check_edit_store(self) -> None:
-        """Raises `EditStoreError` if the store is missing, since withdrawn lists would be served again."""
-        if not self.edit_store.path.exists():
-            raise EditStoreError(
-                f"{self.edit_store.path} is missing; restore it from a backup, or publish to a new directory"
-            )
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SourceRun:
+    """A finished run, or the current one of a live directory, with the entries that go where it goes."""
+
+    run: FinishedRun
+    entries: list[Entry]
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        check_not_published_copy(path)
+        live = LiveDirectory(path)
+        version = live.read_current_version() if live.exists() else 0
+        run = FinishedRun.load(live.get_run_path(version) if version else path)
+        entries = open_log(path).read_entries()
+        return cls(
+            run, reconciliation.list_exported_entries(entries, ModelVersion(version, run.artifact.export))
+        )
 
 
 class Publisher:
@@ -97,56 +114,78 @@ class Publisher:
 
     def __init__(self, live: LiveDirectory) -> None:
         self.live = live
+        self.pointer = live.read_pointer() if live.exists() else Pointer([], 0)
 
-    @property
-    def current_run_path(self) -> Path | None:
-        """The copy of the current run, or None before the first publication."""
-        versions = self._read_pointer().versions
-        return self.live.get_run_path(versions[0]) if versions else None
+    def load_current_run(self) -> FinishedRun | None:
+        """Returns None before the first publication."""
+        return (
+            FinishedRun.load(self.live.get_run_path(self.pointer.versions[0]))
+            if self.pointer.versions
+            else None
+        )
 
-    def publish_run(self, run_path: Path, *, deleted: Mapping[str, bool] | None = None) -> int:
-        """Copies and verifies the finished run in `run_path`, makes it current, and returns its version.
+    def read_entries(self) -> list[Entry]:
+        if self.pointer.versions:
+            self.live.log.check_exists()
+        return self.live.log.read_entries()
 
-        The run's own edits are merged into those of the live directory.
+    def list_new_entries(self, source: SourceRun, current: FinishedRun | None) -> list[Entry]:
+        """Returns what publishing `source` in place of `current` appends to the log."""
+        previous = current.get_tables(self.pointer.versions[0]) if current else None
+        tables = source.run.get_tables(self.pointer.last_version + 1)
+        return reconciliation.reconcile_tables(self.read_entries(), source.entries, previous, tables)
+
+    def record_restrictions(self, source: SourceRun) -> None:
+        """Stores what a run makes private or withdraws, which holds even if the run is then rejected."""
+        state = LogState.from_entries(source.entries)
+        entries = [
+            entry
+            for entry in state.list_entries()
+            if entry.restricts
+            and entry.field != Field.DELETED
+            and state[entry.subject].is_restricted(entry.field)
+        ]
+        self.append_entries([*entries, *reconciliation.list_private_entries(source.run.get_tables(0))])
+
+    def publish_run(self, source: SourceRun, new_entries: Sequence[Entry]) -> int:
+        """Copies and verifies a run, makes it current, and returns its version.
 
         Args:
-            run_path: The run directory.
-            deleted: By list id, whether to hide the list as deleted, or to stop doing so. It holds for every
-                version until it is changed.
+            new_entries: The result of `list_new_entries`. They are stored before the switch.
         """
-        RunDirectory(run_path).read_header()
-        pointer = self._read_pointer()
-        if pointer.versions:
-            self.live.check_edit_store()
-        else:
-            self._write_pointer(pointer)  # Identifies the directory to the next publisher after a crash.
-        version = pointer.last_version + 1
-        deleted = deleted or {}
+        version, current_version = self.pointer.last_version + 1, next(iter(self.pointer.versions), 0)
         try:
-            artifact = _copy_run(run_path, self.live.get_run_path(version))
-            self._prepare_edits(run_path, PublishedModel(version, artifact), pointer, deleted)
-            versions = [version, *pointer.versions][:RETAINED_VERSION_COUNT]
-            self._write_pointer(Pointer(versions, version))
+            self.append_entries([])
+            _copy_run(source.run.directory.path, self.live.get_run_path(version))
+            self.live.log.remove_entries(
+                reconciliation.list_abandoned_markers(self.read_entries(), current_version)
+            )
+            self.append_entries(new_entries)
+            self._write_pointer(Pointer([version, *self.pointer.versions][:RETAINED_VERSION_COUNT], version))
         finally:
             self.remove_unused_copies()
         try:
-            with self.live.edit_store.update_edits() as edits:
-                relisted_ids = [list_id for list_id, is_deleted in deleted.items() if not is_deleted]
-                edit_merging.unhide_lists(edits, relisted_ids, [Field.DELETED])
-                edit_merging.remove_obsolete_edits(edits, versions[-1])
-        except EditStoreError as error:  # The switch has happened, and the next publication repeats this.
+            self._compact_log()
+        except ListrecError as error:  # The switch has happened, and the next publication repeats this.
             logger.warning("%s", error)
         return version
 
     def roll_back(self) -> int:
         """Verifies the previous version, makes it current, and returns it. The current one is removed."""
-        pointer = self.live.read_pointer()
-        if len(pointer.versions) < 2:
+        if len(self.pointer.versions) < 2:
             raise ListrecError(f"{self.live.path} has no previous model to roll back to")
-        load_finished_artifact(self.live.get_run_path(pointer.versions[1]))
-        self._write_pointer(pointer._replace(versions=pointer.versions[1:]))
+        load_finished_artifact(self.live.get_run_path(self.pointer.versions[1]))
+        self.live.log.check_exists()
+        # Format 2 did not log the private rows of a run. A damaged run is a reason to roll back.
+        try:
+            discarded = FinishedRun.load(self.live.get_run_path(self.pointer.versions[0]))
+        except ListrecError as error:
+            logger.warning("%s", error)
+        else:
+            self.append_entries(reconciliation.list_private_entries(discarded.get_tables(0)))
+        self._write_pointer(self.pointer._replace(versions=self.pointer.versions[1:]))
         self.remove_unused_copies()
-        return pointer.versions[1]
+        return self.pointer.versions[0]
 
     def remove_unused_copies(self) -> None:
         """Removes the copies that live.json does not name, and what a killed publisher left."""
@@ -160,58 +199,35 @@ class Publisher:
             if path.name.isdecimal() and path not in used_paths:
                 atomic.remove_path(path)
 
-    def _prepare_edits(
-        self, run_path: Path, candidate: PublishedModel, pointer: Pointer, deleted: Mapping[str, bool]
-    ) -> None:
-        """Updates the store before the switch, in ways that are also safe for the current version."""
-        store = self.live.edit_store
-        previous_version = pointer.versions[0] if pointer.versions else 0
-        # Training writes the config when it has read the tables.
-        data_time_ns = (run_path / run_directory.CONFIG_FILENAME).stat().st_mtime_ns
-        run_edits = EditStore(run_path).read_edits().edits
-        live_edits = store.read_edits().edits
-        previous = self._load_if_intact(previous_version) if live_edits and previous_version else None
-        superseded = edit_merging.find_superseded_edits(
-            live_edits, previous, candidate.artifact, data_time_ns
-        )
-        with store.update_edits() as edits:
-            edit_merging.mark_superseded_edits(
-                edits,
-                superseded,
-                version=candidate.version,
-                previous_version=previous_version,
-                data_time_ns=data_time_ns,
-            )
-            edit_merging.merge_edits(edits, run_edits)
-            for list_id, is_deleted in deleted.items():
-                if is_deleted:
-                    edits[list_id, Field.DELETED] = Edit.from_value(True)
+    def append_entries(self, entries: Sequence[Entry]) -> None:
+        if not self.pointer.versions:
+            self._write_pointer(self.pointer)  # Identifies the directory to the next publisher after a crash.
+            self.live.log.create_if_missing()
+        self.live.log.check_exists()
+        self.live.log.append_entries(entries)
 
-    def _load_if_intact(self, version: int) -> ModelArtifact | None:
-        """A damaged current model must not prevent its replacement."""
-        try:
-            return load_finished_artifact(self.live.get_run_path(version))
-        except ListrecError as error:
-            logger.warning("%s", error)
-            return None
-
-    def _read_pointer(self) -> Pointer:
-        return self.live.read_pointer() if self.live.exists() else Pointer([], 0)
+    def _compact_log(self) -> None:
+        versions = [
+            ModelVersion(version, RunDirectory(self.live.get_run_path(version)).read_header().export)
+            for version in self.pointer.versions
+        ]
+        self.live.log.remove_entries(reconciliation.list_obsolete_entries(self.read_entries(), versions))
 
     def _write_pointer(self, pointer: Pointer) -> None:
         files.write_json(self.live.path / POINTER_FILENAME, {"format": FORMAT_VERSION} | pointer._asdict())
+        self.pointer = pointer
 
 
 @contextlib.contextmanager
 def open_publisher(path: Path) -> Iterator[Publisher]:
     """Waits for other publishers, and yields one for `path`: a live directory, or a new or empty one."""
-    live = LiveDirectory(path.expanduser())
+    live = LiveDirectory(path)
     if live.path.exists() and not live.path.is_dir():
         raise ListrecError(f"{live.path} is a file; publish to a new or empty directory")
-    entries = sorted(entry.name for entry in live.path.glob("[!.]*"))
+    entries = list_visible_entries(live.path)
     if entries and not live.exists():
         raise ListrecError(
-            f"{live.path} is not a live directory: it holds other files, such as {entries[0]}; "
+            f"{live.path} is not a live directory: it holds other files, such as {entries[0].name}; "
             "publish to a new or empty directory"
         )
     live.path.mkdir(parents=True, exist_ok=True)
@@ -221,10 +237,11 @@ def open_publisher(path: Path) -> Iterator[Publisher]:
         yield publisher
 
 
-def resolve_run_path(path: Path) -> Path:
-    """Returns the current run if `path` is a live directory, and otherwise `path`."""
-    live = LiveDirectory(path.expanduser())
-    return live.get_run_path(live.read_current_version()) if live.exists() else live.path
+def open_log(path: Path) -> LogStore:
+    """Returns the log of a run or a live directory. Raises `LogError` if it must have one, and has none."""
+    if LiveDirectory(path).exists() or RunDirectory(path).read_header().needs_log:
+        LogStore(path).check_exists()
+    return LogStore(path)
 
 
 def check_not_published_copy(path: Path) -> None:
@@ -234,14 +251,14 @@ def check_not_published_copy(path: Path) -> None:
         raise ListrecError(f"{path} is part of the live directory {parent.parent}; open that instead")
 
 
-def _copy_run(source: Path, target: Path) -> ModelArtifact:
-    """Copies a run atomically, and returns the artifact that it read back from the copy."""
+def _copy_run(source: Path, target: Path) -> None:
+    """Copies a run atomically, and verifies the copy."""
     entries = [path for path in source.iterdir() if not any(map(path.match, _UNCOPIED_PATTERNS))]
     with atomic.write_atomically(target, is_directory=True) as temporary:
         _copy_entries(source, entries, temporary)
         try:
             RunDirectory(temporary).read_config()
-            return load_finished_artifact(temporary)
+            FinishedRun.load(temporary)
         except ListrecError as error:
             raise ListrecError(str(error).replace(str(temporary), str(source))) from error
 

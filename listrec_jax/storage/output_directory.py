@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from listrec_jax._internal.paths import SYSTEM_ENTRY_NAMES
 from listrec_jax.errors import ListrecError
 
 
 def list_visible_entries(directory: Path) -> list[Path]:
-    return sorted(path for path in directory.glob("*") if not path.name.startswith("."))
+    """Returns the entries of `directory`, if it exists, that are neither hidden nor the file system's own."""
+    return sorted(path for path in directory.glob("[!.]*") if path.name not in SYSTEM_ENTRY_NAMES)
 
 
 def check_output_directory(directory: Path, *, is_resumable: bool = False) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.errors import ListrecError
 from listrec_jax.models import registry
 from listrec_jax.storage import atomic, checkpoints, files
@@ -17,7 +18,7 @@ from listrec_jax.storage.class_lookup import ClassFinder
 from listrec_jax.storage.files import JsonObject
 from listrec_jax.storage.migrations import format_1
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER_FILENAME = "run.json"
 CONFIG_FILENAME = "config.json"
 METRICS_FILENAME = "metrics.json"
@@ -32,6 +33,8 @@ class RunHeader:
     data: dict[str, str]  # A digest of each table.
     finished: bool = False
     format: int = FORMAT_VERSION
+    export: ExportTimes = dataclasses.field(default_factory=ExportTimes)
+    needs_log: bool = False  # Whether the run took restrictions from `train.init_from`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +65,8 @@ class RunDirectory:
         try:
             fields = files.read_json(path)
             if fields["format"] <= FORMAT_VERSION:
-                return RunHeader(dict(fields["data"]), fields["finished"], fields["format"])
+                export = ExportTimes(**fields.pop("export", {}))
+                return RunHeader(dict(fields.pop("data")), fields.pop("finished"), export=export, **fields)
         except (ValueError, KeyError, TypeError) as error:
             raise ListrecError(f"{path} is damaged: {error!r}") from error
         raise ListrecError(
@@ -119,14 +123,20 @@ class RunDirectory:
         checkpoints.save_checkpoint(self.final_checkpoint, artifact.to_checkpoint())
 
     def load_artifact(self) -> ModelArtifact:
+        has_header = (self.path / HEADER_FILENAME).exists()  # A format 2 run stored its parent without one.
+        export = self.read_header().export if has_header else ExportTimes()
+        with checkpoints.report_damage(self.final_checkpoint):
+            return dataclasses.replace(
+                ModelArtifact.from_checkpoint(self._load_final_checkpoint()), export=export
+            )
+
+    def _load_final_checkpoint(self) -> Checkpoint:
         directory = self.final_checkpoint
-        with checkpoints.report_damage(directory):
-            manifest = files.read_json(directory / checkpoints.MANIFEST_FILENAME)
-            if format_1.is_format_1(manifest):
-                return ModelArtifact.from_checkpoint(format_1.load_final_checkpoint(directory, manifest))
-            model_name = checkpoints.read_manifest(directory)["metadata"]["model"]["name"]
-            class_finder = ClassFinder(registry.get_model_class(model_name))
-            return ModelArtifact.from_checkpoint(checkpoints.load_checkpoint(directory, class_finder))
+        manifest = files.read_json(directory / checkpoints.MANIFEST_FILENAME)
+        if format_1.is_format_1(manifest):
+            return format_1.load_final_checkpoint(directory, manifest)
+        model_name = checkpoints.read_manifest(directory)["metadata"]["model"]["name"]
+        return checkpoints.load_checkpoint(directory, ClassFinder(registry.get_model_class(model_name)))
 
     def _list_round_checkpoints(self) -> list[Path]:
         directories = [path for path in self.checkpoint_directory.glob("*") if path.name.isdecimal()]
@@ -135,7 +145,7 @@ class RunDirectory:
 
 def load_finished_artifact(path: str | os.PathLike[str]) -> ModelArtifact:
     """Returns the artifact of the run in `path`. Raises `ListrecError` if the run has not finished."""
-    run_directory = RunDirectory(Path(path).expanduser())
+    run_directory = RunDirectory(Path(path))
     if not run_directory.read_header().finished:
         raise ListrecError(
             f"the run in {run_directory.path} has not finished; repeat its train command to resume it"

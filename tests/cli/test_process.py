@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import pytest
 import support
 
@@ -113,3 +114,31 @@ def test_cache_directory_set_by_user_is_not_bounded(monkeypatch):
     monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": "shared"})
     compilation_cache.enable_cache()
     assert "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ
+
+
+def test_xla_out_of_memory_has_a_message(capsys):
+    def allocate_too_much():
+        jnp.zeros(2**45).block_until_ready()
+
+    assert process.run_program(allocate_too_much) == 1
+    errors = capsys.readouterr().err
+    assert errors.startswith("error: out of memory") and errors.count("\n") == 1
+
+
+NO_HOME_SCRIPT = """
+import os, pwd, sys
+
+def raise_key_error(user):
+    raise KeyError(user)
+
+pwd.getpwuid = raise_key_error
+for name in ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "JAX_COMPILATION_CACHE_DIR"):
+    os.environ.pop(name, None)
+from listrec_jax.cli import main
+print(main(sys.argv[1:]), os.environ.get("JAX_COMPILATION_CACHE_DIR"))
+"""
+
+
+def test_command_runs_without_a_home_directory(tmp_path):
+    flags = "--config=glb", f"--config.data.path={support.CASES / 'bookclub'}", f"--workdir={tmp_path}"
+    assert support.run_python("-c", NO_HOME_SCRIPT, "train", *flags).endswith("0 None\n")

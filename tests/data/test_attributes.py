@@ -31,8 +31,8 @@ def test_descriptions_and_attributes_are_read_from_files(tmp_path, suffix):
     dataset = listrec.read(tmp_path, list_attributes=["year"])
     assert dataset.catalog.list_texts.to_pylist() == ["Sky", "Sea Deep, blue", ""]
     assert dataset.catalog.categories["year"].code_by_text == {"7": 0}
-    assert dataset.catalog.categories["year"].codes.tolist() == [-1, 0, -1]
-    assert dataset.has_list_row.tolist() == [True, True, False]
+    assert dataset.catalog.categories["year"].memberships.toarray().tolist() == [[0], [1], [0]]
+    assert len(dataset.table_rows["list"].ids) == 2
     assert splits.build_feedback(dataset).list_words.sum(axis=1).tolist() == [1, 3, 0]
 
 
@@ -54,7 +54,7 @@ def test_fingerprint_covers_optional_columns_only_if_they_are_used():
         (None, ["genre"], "no such table"),
         (LISTS, ["Title"], "standard column"),
         (LISTS, [3], "must be column names"),
-        (LISTS.assign(tags=[["a"], ["b"]]), ["tags"], "one value, not a list"),
+        (LISTS.assign(tags=[[["a"]], [["b"]]]), ["tags"], "one value"),
         (pd.concat([LISTS, LISTS.assign(Year=8)]), ["year"], "contradicts"),
         (LISTS.assign(is_private=True), ["is_private"], "seems to restrict"),
     ],
@@ -71,4 +71,4 @@ def test_edited_data_has_the_words_of_its_texts():
     edited = data.with_list_items({1: [0], 3: [], 4: []}, np.arange(5), texts)
     assert (edited.list_words != hash_words(texts)).nnz == 0
     assert edited.is_added.tolist() == [False, False, False, True, True]
-    assert edited.has_known_words.tolist() == [True, True, False, True, False]
+    assert edited.has_known_words.tolist() == [True, False, False, True, False]

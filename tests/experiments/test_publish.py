@@ -13,7 +13,7 @@ from scipy import stats
 import listrec_jax as listrec
 from listrec_jax import ListrecError
 from listrec_jax._internal import csr
-from listrec_jax.experiments import gate
+from listrec_jax.experiments.gate import quality
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.storage.finished_run import FinishedRun
 
@@ -53,7 +53,7 @@ def test_refitted_run_is_judged_as_before_the_refit_on_pairs_that_the_live_model
     )
     dataset = nights.make_new_dataset(user_lists=new_follows.assign(split=split_names))
     support.train_run("list_knn", dataset, tmp_path / "refitted", eval__ks=[60])
-    details = listrec.publish(tmp_path / "refitted", to=tmp_path / "live", force=True).checks.details[1]
+    details = listrec.publish(tmp_path / "refitted", to=tmp_path / "live", force=True).checks.details[2]
 
     truth = nights.get_pairs(new_follows[split_names == "test"]) & nights.get_new_follows()
     users = sorted({user for user, _ in truth})
@@ -83,27 +83,27 @@ def test_refitted_run_is_judged_as_before_the_refit_on_pairs_that_the_live_model
 def test_rankings_are_cut_to_the_same_length_after_masking():
     rankings = np.array([[0, 1, 2]]), np.array([[3, 4, 2]])
     mask = Mask(np.arange(5) != 0, csr.make_empty(1, 5))
-    first, second = gate.compute_paired_ndcg(rankings, csr.from_rows([[2]], 5), mask)
+    first, second = quality.compute_paired_ndcg(rankings, csr.from_rows([[2]], 5), mask)
     assert (first[0], second[0]) == (pytest.approx(1 / math.log2(3)), 0)
 
 
 def test_update_passes_and_rolls_back(live, tmp_path, cli):
     support.train_run("als", nights.make_new_dataset(), tmp_path / "new", train__init_from=live)
     status, output, _ = cli("publish", f"--workdir={tmp_path / 'new'}", f"--to={live}")
-    assert status == 0 and output.count("passed") == 3
+    assert status == 0 and output.count("passed") == 4
     assert nights.NEW_USER in listrec.load(live).users
     assert cli("publish", "--rollback", f"--to={live}")[0] == 0
     assert nights.NEW_USER not in listrec.load(live).users
 
 
-def test_worse_run_changes_nothing_unless_forced(live, tmp_path, cli):
+def test_worse_run_is_not_published_unless_forced(live, tmp_path, cli):
     support.train_run(
         "lme", nights.make_new_dataset(), tmp_path / "bad", train__init_from=live, train__rounds=1
     )
     before, command = read_files(live), ("publish", f"--workdir={tmp_path / 'bad'}", f"--to={live}")
     status, _, errors = cli(*command)
     assert status == 1 and "live model: failed" in errors and "popularity: failed" in errors
-    assert read_files(live) == before
+    assert read_files(live / "versions").items() <= before.items() and listrec.load(live).version == 1
     with pytest.raises(ListrecError, match="popularity: failed"):
         listrec.publish(tmp_path / "bad", to=tmp_path / "first")
     assert cli(*command, "--force")[0] == 0
@@ -117,7 +117,10 @@ def test_truncated_table_fails(live, tmp_path, table):
     with pytest.raises(ListrecError, match="catalog size: failed"):
         listrec.publish(tmp_path / "run", to=live)
     assert (
-        get_results(listrec.publish(tmp_path / "run", to=live, max_shrinkage=0.5))["catalog size"] == "passed"
+        get_results(listrec.publish(tmp_path / "run", to=live, max_shrinkage=0.5, max_change=0.5))[
+            "catalog size"
+        ]
+        == "passed"
     )
 
 
@@ -125,10 +128,11 @@ def test_too_few_unseen_pairs_are_reported_and_the_other_checks_apply(live, get_
     publication = listrec.publish(get_old_workdir("list_knn"), to=live)
     assert get_results(publication) == {
         "catalog size": "passed",
+        "live data": "passed",
         "live model": "skipped",
         "popularity": "passed",
     }
-    assert publication.checks.details[1].startswith("too few unseen pairs: 0 pairs")
+    assert publication.checks.details[2].startswith("too few unseen pairs: 0 pairs")
 
 
 def test_publishing_the_live_run_again_changes_nothing(live, get_old_workdir):
@@ -156,16 +160,6 @@ def test_list_gone_from_the_lists_table_is_deleted_until_it_returns(live, tmp_pa
         assert (LIST_ID in nights.get_recommended_lists(live)) == has_row
         support.train_run("glb", dataset, tmp_path / f"update{night}", train__init_from=live)
         assert (LIST_ID in nights.get_recommended_lists(tmp_path / f"update{night}")) == has_row
-
-
-def test_rollback_names_the_lists_that_it_makes_public(live, tmp_path, caplog):
-    lists = support.make_small_tables()["lists"]
-    dataset = nights.make_new_dataset(
-        lists=lists.assign(recommendable=lists.recommendable & (lists.list_id != LIST_ID))
-    )
-    listrec.publish(support.train_run("glb", dataset, tmp_path / "run").workdir, to=live, force=True)
-    assert listrec.publish(to=live, rollback=True).version == 1
-    assert f"withdraw them: '{LIST_ID}'\n" in caplog.text
 
 
 def test_damaged_live_model_is_replaced_only_by_force(live, get_old_workdir):

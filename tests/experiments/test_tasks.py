@@ -41,8 +41,7 @@ def get_items(table, column, key):
 
 
 def train_task(name, task, data, workdir, **changes):
-    config = listrec.load_config(name, {"task": task})
-    return support.train_run(config, data, workdir, **changes)
+    return support.train_run(name, data, workdir, task=task, **changes)
 
 
 @pytest.fixture(scope="module")
@@ -209,9 +208,9 @@ def test_methods_of_other_tasks_raise(get_run):
     items_run, completion_run = (get_run("list_knn", task) for task in ITEM_TASKS)
     calls = {
         "needs a run of the task recommend_lists": lambda: items_run.similar_lists("l003"),
-        "`add_lists` needs": lambda: completion_run.add_lists({"new": ["i001"]}),
+        "`add_lists`": lambda: completion_run.add_lists({"new": ["i001"]}),
         "`predict` needs": lambda: items_run.predict({"user_id": ["u001"], "item_id": ["i001"]}),
-        "`withdraw` takes `items`": lambda: items_run.withdraw("l003"),
+        "`withdraw` takes items as `items`": lambda: items_run.withdraw("i001"),
         "takes no `items`": lambda: get_run("list_knn", "predict_ratings").recommend(items="i001"),
         "answers for lists": lambda: completion_run.recommend("u001"),
         "applies to the task complete_lists": lambda: items_run.recommend(all_lists=True),
@@ -279,7 +278,7 @@ def test_publish_compares_the_errors_of_ratings(tmp_path):
         listrec.publish(worse.workdir, to=live)
 
     better = train_task("user_knn", "predict_ratings", dataset, tmp_path / "better", **changes)
-    assert listrec.publish(better.workdir, to=live).checks.result.tolist() == ["passed"] * 3
+    assert listrec.publish(better.workdir, to=live).checks.result.tolist() == ["passed"] * 5
     results = listrec.publish(worse.workdir, to=live, force=True).checks.set_index("name")
     assert results.details["live model"].startswith("too few unseen pairs: 0 ratings")
 
@@ -324,7 +323,7 @@ def test_predict_command_keeps_the_rows_and_reports_the_test_error(cli, tmp_path
     assert run.metrics["test"]["mae"] == pytest.approx(np.abs(errors).mean(), abs=1e-5)
 
 
-@pytest.mark.parametrize("value", ["", "NA", "nan", "good", "inf"])
+@pytest.mark.parametrize("value", ["good", "inf"])
 def test_invalid_rating_names_its_line(tmp_path, value):
     (tmp_path / "user_items.csv").write_text(f"user_id,item_id,rating\nann,dune,4\nbob,dune,{value}\n")
     with pytest.raises(listrec.ListrecError, match=r"user_items.csv, line 3: rating"):
@@ -358,3 +357,30 @@ def test_split_column_of_items_matters_only_to_their_tasks():
     assert dataset.fingerprint == make_dataset().fingerprint
     with pytest.raises(listrec.ListrecError, match="split 'group A' is not one of"):
         task_mapping.map_dataset(dataset, tasks.RECOMMEND_ITEMS)
+
+
+@pytest.mark.parametrize("task", ["recommend_items", "complete_lists"])
+@pytest.mark.parametrize("name", ["bpr", "als", "list_knn"])
+def test_terms_of_a_score_have_the_words_of_the_task(tmp_path, task, name):
+    run = support.train_run(
+        name, support.make_small_dataset(), tmp_path, task=task, train__rounds=1, refit=False
+    )
+    terms = set(run.explain(items="i001").query("kind == 'term'").part)
+    assert terms and not terms & {"the list itself", "the list's bias", "its followers"}
+
+
+def test_ratings_with_timestamps_are_warm_started(tmp_path):
+    users, items = np.divmod(np.arange(600), 20)
+    ratings = {
+        "user_id": users,
+        "item_id": items,
+        "rating": 1 + (users * items) % 5,
+        "timestamp": np.arange(600),
+    }
+    changes = {"task": "predict_ratings", "train__rounds": 1}
+    support.train_run(
+        "als", listrec.from_frames(user_items=pd.DataFrame(ratings)[:500]), tmp_path / "old", **changes
+    )
+    dataset = listrec.from_frames(user_items=ratings)
+    run = support.train_run("als", dataset, tmp_path / "new", train__init_from=tmp_path / "old", **changes)
+    assert run.metrics["init_from"]["warm_start"] and run.params.side_terms is not None

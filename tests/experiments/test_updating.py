@@ -40,12 +40,14 @@ def test_only_new_follows_are_held_out(get_old_workdir, kind):
         for matrix in (split.train.follows, *split.ground_truth.values())
     )
     assert validation and test and validation | test <= nights.get_new_follows() - train
-    assert train | validation | test >= nights.get_pairs(follows)
+    dropped = nights.get_pairs(follows) - (train | validation | test)
+    assert not dropped or kind == "time"
     if kind == "time":
         times = dict(
             zip(zip(follows.user_id, follows.list_id, strict=True), columns["time"]["timestamp"], strict=True)
         )
         assert max(map(times.get, validation)) < min(map(times.get, test))
+        assert max(times.get(pair, 0) for pair in train) < min(map(times.get, validation | dropped))
 
 
 def test_update_without_new_pairs_trains_one_round_and_reports_no_metrics(get_old_workdir, tmp_path):

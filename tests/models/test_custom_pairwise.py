@@ -12,6 +12,8 @@ import listrec_jax as listrec
 from listrec_jax._internal import csr, parallel
 from listrec_jax.losses import compute_bpr_log_posterior
 from listrec_jax.models import registry
+from listrec_jax.retrieval.masks import Mask
+from listrec_jax.retrieval.top_k import rank_top_k
 
 QUICK = {"train.rounds": 3, "report.enabled": False, "refit": False}
 
@@ -185,3 +187,37 @@ def test_an_unknown_user_never_gets_a_known_users_row(tmp_path, to_array):
     assert len(run.recommend("u001")) == 10
     with pytest.raises(listrec.ListrecError, match=r"histories\.users"):
         run.recommend(lists=["l001"])
+
+
+def compute_scaled_cosine(user, list_embedding):
+    return user @ list_embedding / jnp.sqrt((user @ user + 1e-6) * (list_embedding @ list_embedding)) / 0.05
+
+
+def test_fold_in_has_results_where_the_sigmoid_is_tiny(tmp_path):
+    def compute_loss(user, positive, negative):
+        margin = compute_scaled_cosine(user, positive) - compute_scaled_cosine(user, negative)
+        return -jnp.log(jax.nn.sigmoid(margin))
+
+    config = listrec.register_pairwise(
+        "cosine", init_params, compute_loss, compute_score=compute_scaled_cosine
+    )
+    settings = QUICK | {"model.step_size": 0.001}
+    run = listrec.train(config, support.make_small_dataset(), workdir=tmp_path, settings=settings)
+    histories = {f"new {index}": [f"l{index:03}", f"l{index + 40:03}"] for index in range(20)}
+    results = run.recommend(lists=histories)
+    assert len(results) == 200 and np.isfinite(results.score).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("user_count", [1, 3])
+@pytest.mark.parametrize("field", ["queries", "table", "local"])
+def test_score_that_is_not_finite_is_an_error(value, user_count, field):
+    arrays = {
+        "queries": np.ones((user_count, 2)),
+        "table": np.ones((4, 2)),
+        "local": np.ones((user_count, 4)),
+    }
+    arrays[field][0, 0] = value
+    scores = listrec.Scores(arrays["queries"], arrays["table"], arrays["local"].__getitem__)
+    with pytest.raises(listrec.ListrecError, match="NaN or infinite"):
+        rank_top_k(scores, Mask(np.ones(4, bool), csr.make_empty(user_count, 4)), np.arange(4), 2)

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import support
 from scipy import stats
+from scipy.sparse import csr_array
+from scipy.special import log_expit
 
 import listrec_jax as listrec
 from listrec_jax._internal import parallel
 from listrec_jax.data import splits
 from listrec_jax.models import registry
 from listrec_jax.models.lire import training
-from listrec_jax.training import depths
+from listrec_jax.training import TripleSampler, depths
 
 KEY = jax.random.key(0)
 BETA = 3
@@ -81,12 +83,14 @@ def test_depths_equal_a_brute_force_search():
 
     best_depths = search_depths(vectors)
     triples = jax.device_get(
-        jax.jit(depths.sample_depth_triples, static_argnums=3)(KEY, sampler, model.max_depths, 10)
+        jax.jit(depths.sample_depth_triples, static_argnums=(3, 4, 5))(
+            KEY, sampler, model.max_depths, 10, 24, 16
+        )
     )
     for group, slot in [(0, 0), (0, 5), *((group, 11) for group in range(10))]:
         user = triples.users[group, slot]
         followed = model.data.follows[[user]].indices
-        positives = np.roll(followed, -triples.first_positives[group, slot])[: depths.MAX_POSITIVE_COUNT]
+        positives = np.roll(followed, -triples.first_positives[group, slot])[:24]
         negatives = [
             index
             for index in sampler.candidates[triples.negative_indices[group]].tolist()
@@ -121,3 +125,30 @@ def test_lire_recovers_synthetic_depths_and_the_thesis_order_of_models():
     assert stats.spearmanr(learned_depths, generated.depths).statistic > 0.3
     medians = [np.median(learned_depths[generated.depths == depth]) for depth in np.unique(generated.depths)]
     assert medians[0] < medians[1] < medians[2]
+
+
+def test_exact_search_finds_the_maximum_of_equation_2_10():
+    rng, user_count, list_count, depth_count = np.random.default_rng(0), 40, 70, 10
+    follows = rng.random((user_count, list_count)) < np.linspace(0.05, 0.6, user_count)[:, None]
+    users, vectors = rng.normal(size=(user_count, 4)), rng.normal(size=(list_count, depth_count, 4))
+    expected = []
+    for user, is_followed in zip(users, follows, strict=True):
+        scores = vectors @ user
+        expected.append(
+            log_expit(scores[is_followed, None] - scores[~is_followed]).sum(axis=(0, 1)).argmax() + 1
+        )
+    arguments = (
+        users.astype(np.float32),
+        vectors.reshape(-1, 4).astype(np.float32),
+        depth_count * np.arange(list_count + 1),
+        TripleSampler.from_csr(csr_array(follows)),
+        *np.full((2, user_count), depth_count),
+    )
+
+    def count_exact_depths(**counts):
+        return np.count_nonzero(
+            depths.search_depths(jax.random.key(0), *arguments, **counts) == np.array(expected)
+        )
+
+    assert count_exact_depths(positive_count=None, negative_count=None) == user_count
+    assert count_exact_depths() < count_exact_depths(positive_count=50, negative_count=500)

@@ -230,7 +230,8 @@ def test_groups_give_the_same_result_on_any_number_of_devices(tmp_path):
 def test_refit_reuses_only_features_that_it_would_compute_again(has_new_items):
     dataset, config = support.make_small_dataset(), support.make_config("lire_plus").model
     consumed = dataset.consumed.select_rows(np.arange(len(dataset.consumed.users) - 50 * has_new_items))
-    first_data = splits.build_feedback(dataset, dataset.follows.select_rows(np.s_[::2]), consumed)
+    train = dataclasses.replace(dataset, follows=dataset.follows.select_rows(np.s_[::2]), consumed=consumed)
+    first_data = splits.build_feedback(dataset, train)
     first_state = registry.build_model(config, first_data).init(jax.random.key(0))
     model = registry.build_model(config, splits.build_feedback(dataset))
     features = model.reuse_first_stage(first_data, first_state).init(jax.random.key(0)).features

@@ -105,8 +105,11 @@ def test_equal_counts_are_resolved_by_name_or_refused():
 @pytest.mark.parametrize(("steps", "expected_epoch_count"), [(1, 2), (1000, None)])
 def test_lire_plus_update_has_at_least_two_epochs(steps, expected_epoch_count):
     config = support.make_config("lire_plus", model__steps=steps, model__batch_size=1)
-    model = registry.build_model(config.model, splits.build_feedback(support.make_small_dataset()))
-    step_count = warm_start.adapt_model(model, 0.02).round_settings.step_count
+    dataset = support.make_small_dataset()
+    model = registry.build_model(config.model, splits.build_feedback(dataset))
+    mapping = CatalogMapping.from_catalogs(dataset.catalog, dataset.catalog)
+    previous = warm_start.PreviousState(None, mapping, model.data)
+    step_count = warm_start.adapt_model(model, 0.02, previous).round_settings.step_count
     if expected_epoch_count is None:
         assert step_count == model.round_settings.step_count
     else:

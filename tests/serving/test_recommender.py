@@ -106,16 +106,24 @@ def test_pickle_keeps_edits(run):
     assert restored.recommend("u001", allow=["later", "l001", "new"]).list_id.tolist() == ["new"]
 
 
-def test_scores_do_not_depend_on_the_order_of_edits(get_trained_workdir, copy_run):
+@pytest.mark.parametrize("name", ["lire_plus", "lire", "pif", "fm", "multicbr", "tfidf", "lme"])
+def test_scores_do_not_depend_on_the_order_of_edits(get_trained_workdir, copy_run, name):
     contents = {"x": ["i001", "i002"], "y": ["i002", "i003"], "l001": ["i001", "i003"]}
-    first, second = (listrec.load(copy_run(get_trained_workdir("lire_plus"))) for _ in range(2))
+    first, second = (listrec.load(copy_run(get_trained_workdir(name))) for _ in range(2))
+    first.add_lists({"y": ["i004"]}, titles={"y": "Space"})
     for list_id, items in contents.items():
         first.add_lists({list_id: items})
-    second.add_lists(dict(reversed(contents.items())))
-    results = [
-        run.recommend("u001", lists="x", k=200) for run in (first, second, listrec.load(first.workdir))
+    first.add_lists(titles={"x": "Crime", "l002": "Crime"})
+    second.add_lists(titles={"l002": "Crime"})
+    second.add_lists(dict(reversed(contents.items())), titles={"x": "Crime", "y": "Space"})
+    scores = [
+        run.recommend("u001", lists=["x", "l003"], k=200, include_seen=True)
+        .set_index("list_id")
+        .score.sort_index()
+        for run in (first, second, listrec.load(first.workdir))
     ]
-    assert results[0].equals(results[1]) and results[0].equals(results[2])
+    for other_scores in scores[1:]:
+        np.testing.assert_allclose(other_scores, scores[0], atol=1e-5)
 
 
 def test_concurrent_requests_and_edit(run, monkeypatch):

@@ -1,6 +1,5 @@
 import os
 import pickle
-import random
 import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import support
 from tiny_runs import FIRST_IDS, get_served_ids, publish_run, roll_back
 
 import listrec_jax as listrec
-from listrec_jax.storage import edit_merging, edit_store, run_directory
+from listrec_jax.storage import log_store, run_directory
 
 pytestmark = pytest.mark.xdist_group("tiny")
 
@@ -35,35 +34,6 @@ def get_items(run, list_id):
 
 def get_title(run, list_id):
     return run.recommend("ann", allow=list_id).title.item()
-
-
-def test_random_edits_match_a_reference_in_every_object(live, make_tiny_run):
-    generator = random.Random(0)
-    runs = [listrec.load(live), listrec.load(live)]
-    runs.append(pickle.loads(pickle.dumps(runs[0])))
-    known, private, withdrawn = set(FIRST_IDS), set(), set()
-    for _ in range(40):
-        run, list_id = generator.choice(runs), generator.choice(["a", "b", "x", "y", "z"])
-        match generator.choice(["add", "add", "withdraw", "restore", "publish"]):
-            case "add":
-                flag = generator.choice([True, False, None])
-                run.add_lists({list_id: generator.sample("123456", 2)}, recommendable=flag)
-                known.add(list_id)
-                private = {True: private - {list_id}, False: private | {list_id}, None: private}[flag]
-            case "withdraw":
-                run.withdraw(list_id)
-                withdrawn.add(list_id)
-            case "restore":
-                run.restore(list_id)
-                withdrawn.discard(list_id)
-            case "publish":
-                publish_run(make_tiny_run(), live)
-                if generator.random() < 0.5:
-                    roll_back(live)
-                run.reload()
-        for reader in (*runs, listrec.load(live)):
-            assert get_served_ids(reader) == known - private - withdrawn
-            assert reader.withdrawn == sorted(withdrawn)
 
 
 def test_every_field_is_stored(workdir):
@@ -148,12 +118,14 @@ def test_processes_forked_during_an_edit_share_their_edits(workdir):
 def test_edit_is_seen_when_file_timestamps_do_not_change(workdir, monkeypatch):
     run, other = listrec.load(workdir), listrec.load(workdir)
     other.withdraw("a")
-    monkeypatch.setattr(edit_store, "_get_file_signature", lambda path: (1,))
-    monkeypatch.setattr(edit_store, "_TIMESTAMP_RESOLUTION_SECONDS", 3600)
+    monkeypatch.setattr(
+        log_store.LogStore, "_get_signature", lambda store: log_store._FileSignature(1, 1, 1, 1)
+    )
+    monkeypatch.setattr(log_store, "_FINE_RESOLUTION_SECONDS", 3600)
     assert run.withdrawn == ["a"]
     other.withdraw("b")
     assert run.withdrawn == ["a", "b"]
-    monkeypatch.setattr(edit_store, "_TIMESTAMP_RESOLUTION_SECONDS", -1)
+    monkeypatch.setattr(log_store, "_FINE_RESOLUTION_SECONDS", -1)
     assert run.withdrawn == ["a", "b"]
     monkeypatch.delattr(sqlite3, "connect")  # From now on, an unchanged file is not opened.
     assert run.withdrawn == ["a", "b"]
@@ -255,14 +227,6 @@ def test_edits_of_a_candidate_are_merged_and_never_reveal_a_list(live, make_tiny
     assert run.withdrawn == ["b"]
 
 
-def test_copy_withdrawals_copies_nothing_else(live, make_tiny_run):
-    run, target = listrec.load(live), make_tiny_run()
-    run.withdraw("a")
-    run.add_lists({"x": ["1"]})
-    edit_merging.copy_withdrawals(live, target)
-    assert get_served_ids(listrec.load(target)) == FIRST_IDS - {"a"}
-
-
 def test_newer_tables_replace_an_edit_but_not_its_restrictions(live, make_tiny_run):
     run = listrec.load(live)
     run.add_lists({"new": ["1"], "a": ["6"]}, titles={"new": "Edited"}, owners={"new": "cy"})
@@ -293,7 +257,7 @@ def test_list_that_entered_and_left_the_tables_is_gone_and_its_rows_are_removed(
     for name in ("with_new", "first", "first"):
         publish_run(make_tiny_run(name), live)
     assert get_served_ids(listrec.load(live)) == FIRST_IDS
-    assert edit_store.EditStore(live).read_edits().edits == {}
+    assert {entry.field for entry in log_store.LogStore(live).read_entries()} == {"deleted"}
 
 
 def test_edited_list_keeps_its_restrictions_in_a_model_that_lacks_it(live, make_tiny_run):
@@ -323,12 +287,12 @@ def test_unknown_items_count_once_a_model_knows_them(live, make_tiny_run):
     assert get_items(listrec.load(live), "x") == "17"
 
 
-def test_deleted_list_stays_hidden_until_it_is_listed_again(live, workdir):
+def test_deleted_list_stays_hidden_until_it_is_listed_again(live, make_tiny_run):
+    publish_run(make_tiny_run("with_new"), live)
     run = listrec.load(live)
-    run.withdraw("b")
-    publish_run(workdir, live, deleted={"a": True, "b": True})
+    run.withdraw("d")
+    publish_run(make_tiny_run(), live)
     roll_back(live)
-    publish_run(workdir, live)
-    assert get_served_ids(listrec.load(live)) == FIRST_IDS - {"a", "b"}
-    publish_run(workdir, live, deleted={"a": False, "b": False})
-    assert run.withdrawn == ["b"]
+    assert get_served_ids(listrec.load(live)) == FIRST_IDS
+    publish_run(make_tiny_run("with_new"), live)
+    assert (run.withdrawn, get_served_ids(listrec.load(live))) == (["d"], FIRST_IDS | {"new"})

@@ -58,7 +58,7 @@ def test_damaged_or_unfinished_run_is_not_published(live, make_tiny_run):
     damage_checkpoint(damaged)
     header = unfinished / "run.json"
     header.write_text(header.read_text().replace('"finished": true', '"finished": false'))
-    for workdir, message in ((damaged, "checksum"), (unfinished, "not finished"), (live, "not a run")):
+    for workdir, message in ((damaged, "checksum"), (unfinished, "not finished"), (live.parent, "not a run")):
         with pytest.raises(listrec.ListrecError, match=f"{workdir}.*{message}"):
             publish_run(workdir, live)
     assert (list_copies(live), get_served_ids(listrec.load(live))) == (["000001"], FIRST_IDS)
@@ -93,7 +93,7 @@ def test_unreadable_pointer_raises_and_removes_nothing(live, make_tiny_run, cont
 
 def test_copy_cannot_be_loaded_without_the_edits(live):
     with pytest.raises(listrec.ListrecError, match="open that instead"):
-        listrec.load(live_directory.resolve_run_path(live))
+        listrec.load(live / "versions" / "000001")
 
 
 def test_concurrent_publishers_get_distinct_versions(make_tiny_run, tmp_path):

@@ -40,8 +40,9 @@ def assert_same_state(workdir, expected_workdir):
     for (path, leaf), expected in zip(
         jax.tree.leaves_with_path(state), jax.tree.leaves(expected_state), strict=True
     ):
-        is_close = np.isclose(support.to_dense(leaf), support.to_dense(expected), atol=2e-3)
-        assert not is_close.size or is_close.mean() > 0.995, path
+        np.testing.assert_allclose(
+            support.to_dense(leaf), support.to_dense(expected), atol=2e-3, err_msg=str(path)
+        )
 
 
 @pytest.mark.parametrize("device_count", [2, 4])

@@ -185,3 +185,27 @@ def test_hard_negative_is_the_highest_scoring_list_of_its_pool():
         # Each draw lowers a negative by the same amount, so the changes count the draws.
         changes = (scores - result.params["list_embeddings"])[1:, 0]
         assert changes[1] / changes.sum() == pytest.approx(hardest_fraction, abs=0.05)
+
+
+def test_training_mapped_over_keys_equals_a_loop():
+    sampler = TripleSampler.from_csr(csr.from_rows([[0, 1], [2], [1, 3]], 5))
+
+    def train_params(key):
+        return train_pairwise(key, make_params(3, 5), sampler, LOSS, epochs=3, batch_size=8).params
+
+    keys = jax.random.split(KEY, 3)
+    expected = jax.tree.map(lambda *leaves: np.stack(leaves), *map(train_params, keys))
+    chex.assert_trees_all_close(jax.vmap(train_params)(keys), expected, atol=1e-6)
+
+
+X64_SCRIPT = """
+import sys, support
+for name in ("lire", "lire_plus", "als", "lightgcn"):
+    dataset, workdir = support.make_small_dataset(), f"{sys.argv[1]}/{name}"
+    run = support.train_run(name, dataset, workdir, train__rounds=1, refit=False)
+    print(len(run.recommend(lists="l003", explain=True)))
+"""
+
+
+def test_models_train_in_64_bit_mode(tmp_path):
+    assert support.run_python("-c", X64_SCRIPT, tmp_path, JAX_ENABLE_X64="1").split() == ["10"] * 4

@@ -58,7 +58,9 @@ def test_sampling_maps_over_keys():
     sampler = TripleSampler.from_csr(csr_array(np.eye(50)))
     triples = jax.vmap(lambda key: sample_triples(key, sampler, 100))(jax.random.split(KEY, 2))
     np.testing.assert_array_equal(triples.users, triples.positives[..., 0])
-    assert (triples.users[0] != triples.users[1]).any()
+    for index, key in enumerate(jax.random.split(KEY, 2)):
+        for mapped, expected in zip(triples, sample_triples(key, sampler, 100), strict=True):
+            np.testing.assert_array_equal(mapped[index], expected)
 
 
 @pytest.mark.parametrize("candidates", [[], [-1], [2]])

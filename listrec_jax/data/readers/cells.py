@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from listrec_jax.data.attributes import format_attribute
 from listrec_jax.data.ids import normalize_id
 from listrec_jax.data.readers.columns import ColumnSpec
 from listrec_jax.data.table import Table
@@ -36,7 +37,8 @@ def convert_objects(column: str, cells: Sequence[object], locate_row: Callable[[
 def flatten_table(table: Table, spec: ColumnSpec) -> Table:
     """Decodes categorical columns, and gives each element of a list cell its own row.
 
-    Several list columns are zipped, as ids and their timestamps would be. Lists of text are joined instead.
+    Several list columns are zipped, as ids and their timestamps would be. Lists of text, and the values of
+    an attribute, are joined instead.
     """
     columns = {name: _decode_column(table.columns[name]) for name in table.columns.column_names}
     list_columns = []
@@ -45,6 +47,10 @@ def flatten_table(table: Table, spec: ColumnSpec) -> Table:
             continue
         if name in _TEXT_COLUMNS:
             columns[name] = pc.binary_join(values.cast(pa.list_(pa.string())), " ")
+        elif name in spec.attributes:
+            columns[name] = pa.array(
+                [format_attribute(cell, name) for cell in values.to_pylist()], pa.string()
+            )
         else:
             list_columns.append(name)
     if not list_columns:

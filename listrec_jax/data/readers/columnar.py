@@ -14,10 +14,11 @@ from listrec_jax.data.table import Table
 
 FORMAT_CLASS_NAMES = {
     **dict.fromkeys((".parquet", ".pq"), "ParquetFileFormat"),
-    **dict.fromkeys((".feather", ".arrow", ".ipc"), "IpcFileFormat"),
+    **dict.fromkeys((".feather", ".arrow", ".arrows", ".ipc"), "IpcFileFormat"),
     ".orc": "OrcFileFormat",  # Not every build of Arrow has this class.
 }
 _BYTES_PER_ROW = 60
+_IPC_STREAM_MARKER = b"\xff" * 4  # Arrow's two IPC formats share their suffixes.
 
 
 def read_header(path: Path) -> list[str]:
@@ -42,6 +43,13 @@ def read_table(path: Path, spec: ColumnSpec) -> Table:
 
 def _open_fragment(path: Path) -> pyarrow.dataset.Fragment:
     file_format = getattr(pyarrow.dataset, FORMAT_CLASS_NAMES[get_format_suffix(path)])()
+    with open_binary(path) as stream:
+        is_ipc_stream = stream.read(len(_IPC_STREAM_MARKER)) == _IPC_STREAM_MARKER
+    if is_ipc_stream:
+        with open_binary(path) as stream:
+            table = pa.ipc.open_stream(stream).read_all()
+        batch = pa.RecordBatch.from_arrays([column.combine_chunks() for column in table], schema=table.schema)
+        return next(pyarrow.dataset.dataset(batch).get_fragments())
     if not is_compressed(path):
         return file_format.make_fragment(pa.OSFile(str(path)))
     with open_binary(path) as stream:

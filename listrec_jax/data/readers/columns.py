@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from listrec_jax.errors import ListrecError, make_unknown_name_error
 
+ESCAPE_STYLES = ("backslash", "none")
 IGNORE_COLUMN = "-"  # As a value in `data.names`, it declares that the input has no such column.
 
 
@@ -26,6 +27,9 @@ class ColumnSpec:
     optional: Sequence[str] = ()
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     keeps_empty_lists: bool = False  # Whether an empty list in a cell is a missing value, not zero rows.
+    attributes: Sequence[str] = ()  # The optional columns in which a cell can have several values.
+    skips_metadata: bool = False  # Whether a block with some of the same columns can precede the header.
+    escape: str | None = None  # The value of `data.escape`.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -72,14 +76,14 @@ class ColumnSpec:
 
     def with_attributes(self, names: Sequence[str]) -> "ColumnSpec":
         """Returns a spec that also reads the optional columns `names`."""
-        return dataclasses.replace(self, optional=(*self.optional, *names))
+        return dataclasses.replace(self, optional=(*self.optional, *names), attributes=names)
 
 
 TABLE_SPECS = {
-    "list_items": ColumnSpec(("list_id", "item_id"), ("position",)),
+    "list_items": ColumnSpec(("list_id", "item_id"), ("position", "timestamp")),
     "user_items": ColumnSpec(("user_id", "item_id"), ("timestamp", "split", "rating")),
     "user_lists": ColumnSpec(("user_id", "list_id"), ("timestamp", "split", "rating")),
-    "items": ColumnSpec(("item_id",), ("title", "text")),
+    "items": ColumnSpec(("item_id",), ("title", "text", "recommendable")),
     "lists": ColumnSpec(("list_id",), ("title", "description", "owner_id", "recommendable")),
 }
 
@@ -103,9 +107,14 @@ def parse_attribute_names(names: str | Sequence[str], kind: str = "list") -> lis
 
 
 def make_table_specs(
-    names: Mapping[str, str], list_attributes: Sequence[str] = (), item_attributes: Sequence[str] = ()
+    names: Mapping[str, str],
+    list_attributes: Sequence[str] = (),
+    item_attributes: Sequence[str] = (),
+    escape: str | None = None,
 ) -> dict[str, ColumnSpec]:
     """Returns `TABLE_SPECS` with the mapping `data.names` applied, and with the attribute columns."""
+    if escape not in (None, *ESCAPE_STYLES):
+        raise ListrecError(f"data.escape must be {' or '.join(ESCAPE_STYLES)}, got {escape!r}")
     known_keys = set(TABLE_SPECS)
     specs = {}
     for table, spec in TABLE_SPECS.items():
@@ -115,7 +124,7 @@ def make_table_specs(
                 known_keys.add(key)
                 if key in names:
                     renamed[column] = names[key]
-        specs[table] = dataclasses.replace(spec, renamed=renamed)
+        specs[table] = dataclasses.replace(spec, renamed=renamed, escape=escape)
     for key, name in names.items():
         if key not in known_keys:
             raise make_unknown_name_error("table or column in data.names", key, known_keys)

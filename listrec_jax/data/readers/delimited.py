@@ -4,16 +4,16 @@ Arrow's parser is fast, but it accepts an unclosed quote and reports no line num
 the files for which that could matter, and locates the rows that errors name.
 """
 
-import _csv
 import contextlib
 import csv
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,23 @@ _MAX_HEADER_LINE = 50
 _BATCH_SIZE = 100_000
 _HEADER_PADDING = ' "\ufeff'  # A concatenated export can start with its own byte order mark.
 _QUOTED_FIELD = r'^"([^"]|"")*"$'
+_NULL_FIELD = r"\N"  # As PostgreSQL, MySQL and Hive write a missing value.
+_ESCAPE_HINT = (
+    r"; if the file writes a quote as \", set data.escape=backslash, and otherwise data.escape=none"
+)
+
+
+def _load_csv_module() -> Any:
+    """Returns a separate instance of Python's parser, since its limit on a field's size is global state."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(2**31 - 1)
+    return module
+
+
+_csv = _load_csv_module()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,15 +76,19 @@ def read_table(path: Path, spec: ColumnSpec) -> Table:
     return _read_file(_find_header(path, spec))
 
 
-def read_headerless_tsv(path: Path, columns: Sequence[str]) -> Table:
-    """Reads the first columns of a tab-separated file that has no header."""
-    field_count = len(next(iter_lines(path), "").split("\t"))
+def read_headerless(path: Path, columns: Sequence[str], separator: str = "\t") -> Table:
+    """Reads the first columns of a file that has no header. A column named "" is skipped."""
+    field_count = len(next(iter_lines(path), "").split(separator))
     header = [*columns, *[""] * (field_count - len(columns))]
-    return _read_file(_DelimitedFile(path, ColumnSpec(columns), "\t", header, header_line_number=0))
+    spec = ColumnSpec([column for column in columns if column], escape="none")
+    return _read_file(_DelimitedFile(path, spec, separator, header, header_line_number=0))
 
 
 def _find_header(path: Path, spec: ColumnSpec) -> _DelimitedFile:
-    """Chooses the first line, and the separator, that name the most required columns."""
+    """Chooses the first line, and the separator, that name the most required columns.
+
+    One column can also occur in a block of metadata above the header, so then the optional ones count too.
+    """
     candidates = [
         _DelimitedFile(path, spec, separator, next(_parse_lines([line], separator)), line_number)
         for line_number, line in enumerate(itertools.islice(iter_lines(path), _MAX_HEADER_LINE), 1)
@@ -77,16 +98,18 @@ def _find_header(path: Path, spec: ColumnSpec) -> _DelimitedFile:
     if not candidates:
         raise ListrecError(f"{path} is empty")
 
-    def score_candidate(file: _DelimitedFile) -> tuple[int, int, int]:
-        match_count = len(spec.find_columns(file.header).keys() & set(spec.required))
-        return match_count, -file.header_line_number, len(file.header)
+    def score_candidate(file: _DelimitedFile) -> tuple[int, ...]:
+        columns = spec.find_columns(file.header).keys()
+        match_count = len(columns & set(spec.required))
+        total_count = len(columns) if spec.skips_metadata else 0
+        return match_count, total_count, -file.header_line_number, len(file.header)
 
     return max(candidates, key=score_candidate)
 
 
 def _read_file(file: _DelimitedFile) -> Table:
     selected = file.spec.select_columns(file.header, f"{file.path}, line {file.header_line_number}")
-    if file.separator == "\t":
+    if file.separator == "\t" and file.spec.escape != "backslash":
         # Many TSV writers never quote. If every line is a complete row, no quote may join two of them.
         with contextlib.suppress(ListrecError):
             return _read_columns(dataclasses.replace(file, uses_quotes=False), selected)
@@ -103,7 +126,14 @@ def _read_columns(file: _DelimitedFile, selected: dict[str, int]) -> Table:
         line_number, _ = next(itertools.islice(_iter_records(file), row, None))
         return f"{file.path}, line {line_number}"
 
-    return Table(str(file.path), pa.table(columns), file.header, locate_row)
+    with_backslash = [column for column, values in columns.items() if _contains_any(values, b"\\")]
+    for column in with_backslash:
+        columns[column] = pc.if_else(pc.equal(columns[column], _NULL_FIELD), "", columns[column])
+    table = Table(str(file.path), pa.table(columns), file.header, locate_row)
+    for column in with_backslash if file.spec.escape is None else ():
+        has_escape = np.asarray(pc.match_substring(columns[column], '\\"'))
+        table.check_rows(column, has_escape, f"has a backslash before a quote{_ESCAPE_HINT}")
+    return table
 
 
 def _contains_any(values: pa.ChunkedArray, characters: bytes) -> bool:
@@ -141,11 +171,11 @@ def _parse_with_arrow(file: _DelimitedFile) -> list[pa.ChunkedArray] | None:
             )
     except pa.ArrowInvalid:
         return None
+    # A backslash needs unescaping or, in a value with a quote, may have been meant to escape one.
+    backslash_pattern = r"\\[^N]|\\$" if file.spec.escape == "backslash" else r'\\.*"'
+    pattern = rf'[\r\n]|^ +"|{backslash_pattern}'
     for values in table.columns if file.uses_quotes else ():
-        if (
-            _contains_any(values, b'\r\n"')
-            and pc.any(pc.match_substring_regex(values, '[\r\n]|^ +"')).as_py()
-        ):
+        if _contains_any(values, b'\r\n"\\') and pc.any(pc.match_substring_regex(values, pattern)).as_py():
             return None
 
     first_fields = pc.utf8_trim_whitespace(table[0])
@@ -183,18 +213,31 @@ def _parse_with_python(file: _DelimitedFile) -> list[pa.ChunkedArray]:
     return [pa.chunked_array(column_chunks, pa.string()) for column_chunks in chunks]
 
 
-def _parse_lines(
-    lines: Iterable[str], separator: str, *, uses_quotes: bool = True, strict: bool = False
-) -> _csv.Reader:
-    csv.field_size_limit(2**31 - 1)
-    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if uses_quotes else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+def _parse_lines(lines: Iterable[str], separator: str, *, uses_quotes: bool = True, **options: object) -> Any:
+    quoting = csv.QUOTE_MINIMAL if uses_quotes else csv.QUOTE_NONE
+    return _csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, **options)
+
+
+def _protect_backslashes(line: str, separator: str) -> str:
+    """Doubles each backslash that escapes no special character, as in `\\N`. The parser would drop it."""
+    return re.sub(r"\\.", lambda pair: pair[0] if pair[0][1] in f'"\\\r{separator}' else f"\\{pair[0]}", line)
+
+
+def _describe_malformed_row(file: _DelimitedFile, line_numbers: range, cause: str) -> str:
+    lines = itertools.islice(iter_lines(file.path), line_numbers.start - 1, line_numbers.stop - 1)
+    can_be_escaped = file.spec.escape is None and any("\\" in line for line in lines)
+    return f"{file.path}, line {line_numbers.start}: {cause}{_ESCAPE_HINT if can_be_escaped else ''}"
 
 
 def _iter_records(file: _DelimitedFile) -> Iterator[tuple[int, list[str]]]:
     """Yields the first line number and the fields of each row that is neither blank nor a header."""
-    lines = itertools.islice(iter_lines(file.path), file.header_line_number, None)
-    reader = _parse_lines(lines, file.separator, uses_quotes=file.uses_quotes, strict=True)
+    lines: Iterable[str] = itertools.islice(iter_lines(file.path), file.header_line_number, None)
+    escape_character = "\\" if file.spec.escape == "backslash" else None
+    if escape_character:
+        lines = (_protect_backslashes(line, file.separator) for line in lines)
+    reader = _parse_lines(
+        lines, file.separator, uses_quotes=file.uses_quotes, escapechar=escape_character, strict=True
+    )
     field_count = len(file.header)
     next_line_number = file.header_line_number + 1
     try:
@@ -204,18 +247,17 @@ def _iter_records(file: _DelimitedFile) -> Iterator[tuple[int, list[str]]]:
             if not "".join(fields).strip():
                 continue
             if len(fields) < field_count or "".join(fields[field_count:]).strip():
-                raise ListrecError(
-                    f"{file.path}, line {line_number}: {len(fields)} fields, not {field_count}"
-                )
+                cause = f"{len(fields)} fields, not {field_count}"
+                raise ListrecError(_describe_malformed_row(file, range(line_number, next_line_number), cause))
             if next_line_number > line_number + 1:
                 _check_multiline_record(file, fields, line_number)
             can_be_header = fields[0].strip(_HEADER_PADDING).lower() in file.header_spellings
             if not (can_be_header and _is_repeated_header(file, fields, line_number)):
                 yield line_number, fields
-    except csv.Error as error:
-        raise ListrecError(
-            f"{file.path}, line {next_line_number}: a quote is unclosed or misplaced"
-        ) from error
+    except _csv.Error as error:
+        line_numbers = range(next_line_number, file.header_line_number + reader.line_num + 1)
+        message = _describe_malformed_row(file, line_numbers, "a quote is unclosed or misplaced")
+        raise ListrecError(message) from error
 
 
 def _is_repeated_header(file: _DelimitedFile, fields: list[str], line_number: int) -> bool:

@@ -44,9 +44,14 @@ def find_tables(
 
 def check_no_tables(directory: Path, layout: str) -> None:
     """Raises if a directory that is read in another layout also has a table, which would be ignored."""
-    for entry in _list_entries(directory):
-        if _get_name_key(entry) in map(normalize_name, TABLE_SPECS):
-            raise ListrecError(f"{directory} is read as {layout}, so {entry.name} would be ignored; move it")
+    if entries := list_table_entries(directory):
+        raise ListrecError(f"{directory} is read as {layout}, so {entries[0].name} would be ignored; move it")
+
+
+def list_table_entries(directory: Path) -> list[Path]:
+    """Returns the entries that have the name of a table."""
+    table_keys = set(map(normalize_name, TABLE_SPECS))
+    return [entry for entry in _list_entries(directory) if _get_name_key(entry) in table_keys]
 
 
 def _list_entries(directory: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Reads one table from a file in any supported format, or from a directory of such files."""
 
+import dataclasses
 import re
 import urllib.parse
 from collections.abc import Sequence
@@ -8,10 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from listrec_jax._internal.logs import logger
+from listrec_jax._internal.paths import SYSTEM_ENTRY_NAMES
 from listrec_jax._internal.resources import check_memory
 from listrec_jax.data.readers import columnar, delimited, json_lines
 from listrec_jax.data.readers.columns import ColumnSpec
-from listrec_jax.data.readers.streams import convert_read_errors, get_format_suffix
+from listrec_jax.data.readers.streams import convert_read_errors, get_format_suffix, is_compressed
 from listrec_jax.data.table import Table, concatenate_tables
 from listrec_jax.errors import ListrecError
 
@@ -20,6 +22,8 @@ SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, *columnar.FORMAT_CLASS_NAMES)
 _NON_DATA_SUFFIX = re.compile(
     r"\.(md|rst|html?|pdf|docx?|py|ipynb|r|sh|sql|ya?ml|toml|log|png|jpe?g|gif|svg|webp)"
 )
+# How Spark, Hive, DuckDB, Dask and BigQuery name the parts of one table.
+_PART_NAME = re.compile(r"(part|data|chunk|shard|list_?items)[-_. ]?\d|\d{6}_\d|0{8}", re.IGNORECASE)
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -48,6 +52,7 @@ def log_unused_columns(table: Table, spec: ColumnSpec) -> None:
 def can_hold_data(path: Path) -> bool:
     """Returns False for hidden files, writers' markers such as `_SUCCESS`, documents, code and images."""
     is_hidden = path.name.startswith((".", "_", "~$")) and "=" not in path.name
+    is_hidden |= path.name in SYSTEM_ENTRY_NAMES
     return not is_hidden and not _NON_DATA_SUFFIX.fullmatch(get_format_suffix(path))
 
 
@@ -55,6 +60,11 @@ def list_data_files(directory: Path) -> list[Path]:
     """Returns the files under `directory` that can hold data, with `part-2` before `part-10`."""
     paths = sorted(filter(can_hold_data, directory.iterdir()), key=_make_sort_key)
     return [file for path in paths for file in (list_data_files(path) if path.is_dir() else [path])]
+
+
+def get_modification_time(path: Path) -> int:
+    """Returns the nanoseconds since 1970 at which the file, or a directory's oldest, was written."""
+    return min(file.stat().st_mtime_ns for file in (list_data_files(path) if path.is_dir() else [path]))
 
 
 def check_format(path: Path) -> None:
@@ -84,7 +94,37 @@ def _read_directory(directory: Path, spec: ColumnSpec) -> Table:
     if not paths:
         raise ListrecError(f"{directory} holds no table files")
     check_memory(3 * sum(path.stat().st_size for path in paths), f"reading {directory}")
+    if _has_file_per_list(directory, paths, spec):
+        return _read_list_files(directory, paths, spec)
     return concatenate_tables(str(directory), [_read_partition(directory, path, spec) for path in paths])
+
+
+def _has_file_per_list(directory: Path, paths: Sequence[Path], spec: ColumnSpec) -> bool:
+    """Returns whether `paths` hold lists' items, and neither a column nor a partition names the list."""
+    if tuple(spec.required) != ("list_id", "item_id"):
+        return False
+    if any("=" in str(path.parent.relative_to(directory)) or _PART_NAME.match(path.name) for path in paths):
+        return False
+    return not any(spec.find_columns(read_header(path, spec)).keys() >= {*spec.required} for path in paths)
+
+
+def _read_list_files(directory: Path, paths: Sequence[Path], spec: ColumnSpec) -> Table:
+    """Reads each file as one list, whose id is the file's name without suffixes."""
+    optional_columns = [column for column in spec.optional if column != "list_id"]
+    item_spec = dataclasses.replace(
+        spec, required=["item_id"], optional=optional_columns, skips_metadata=True
+    )
+    tables: dict[str, Table] = {}
+    for path in paths:
+        check_format(path)
+        list_id = Path(path.stem).stem if is_compressed(path) else path.stem
+        if list_id in tables:
+            raise ListrecError(f"{tables[list_id].source} and {path} would both be the list {list_id!r}")
+        table = _read_file(path, item_spec)
+        columns = table.columns.append_column("list_id", pa.repeat(list_id, len(table)))
+        tables[list_id] = dataclasses.replace(table, columns=columns)
+    logger.warning("%s has no list_id column, so each of its %d files is one list", directory, len(tables))
+    return concatenate_tables(str(directory), list(tables.values()))
 
 
 def _read_partition(directory: Path, path: Path, spec: ColumnSpec) -> Table:

@@ -5,9 +5,18 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.data.build import build_dataset
 from listrec_jax.data.dataset import Dataset
-from listrec_jax.data.readers import discovery, formats, research, stack_exchange
+from listrec_jax.data.export_times import ExportTimes
+from listrec_jax.data.readers import (
+    discovery,
+    formats,
+    million_playlists,
+    movielens,
+    research,
+    stack_exchange,
+)
 from listrec_jax.data.readers.columns import TABLE_SPECS, make_table_specs, parse_attribute_names
 from listrec_jax.data.readers.frames import read_frame
 from listrec_jax.data.readers.streams import convert_read_errors
@@ -23,8 +32,10 @@ def read(
     min_rating: float | None = None,
     list_attributes: Sequence[str] = (),
     item_attributes: Sequence[str] = (),
+    attribute_separator: str | None = None,
+    escape: str | None = None,
 ) -> Dataset:
-    """Reads a directory of tables, a bundle benchmark or AttList directory, or a Stack Exchange dump.
+    """Reads a directory of tables, a research layout, or a Stack Exchange dump.
 
     Args:
         path: The directory, or the dump's `Posts.xml` or `.7z` file.
@@ -34,26 +45,29 @@ def read(
         min_rating: The lowest `rating` of a positive pair. By default, any rating above 0 is positive.
         list_attributes: Further columns of `lists` to keep, for `where` and `max_per`.
         item_attributes: Likewise of `items`, for the tasks that recommend items.
+        attribute_separator: What separates several values of an attribute in one cell. By default, `|`.
+        escape: `"backslash"` for CSV that writes a quote as `\\"`, or `"none"` if a backslash is always text.
     """
     attribute_names = parse_attribute_names(list_attributes), parse_attribute_names(item_attributes, "item")
-    path = Path(path).expanduser()
+    path, export = to_local_path(path, "data.path"), ExportTimes.from_current_time()
     with convert_read_errors(path):
         if not path.exists():
             raise ListrecError(f"there is no file or directory at {path}")
-        is_research_layout = research.is_research_layout(path)
-        if is_research_layout or stack_exchange.is_dump(path):
-            layout = "a research layout" if is_research_layout else "a Stack Exchange dump"
-            if names:
-                raise ListrecError(f"{path} is read as {layout}, to which data.names does not apply: {names}")
-            if path.is_dir():
-                discovery.check_no_tables(path, layout)
-            tables = (research if is_research_layout else stack_exchange).read_tables(path)
-        elif path.is_dir():
-            tables = _read_user_tables(path, names or {}, *attribute_names)
-        else:
-            raise ListrecError(f"{path} is one file; give the directory of list_items and the user tables")
-    dataset = build_dataset(tables, min_rating, *attribute_names)
-    return dataclasses.replace(dataset, is_research_layout=is_research_layout)
+        tables = _read_published_layout(path, names or {})
+        if tables is None:
+            if not path.is_dir():
+                raise ListrecError(
+                    f"{path} is one file; give the directory of list_items and the user tables"
+                )
+            specs = make_table_specs(names or {}, *attribute_names, escape)
+            paths = discovery.find_tables(path, names or {}, specs)
+            tables = {name: formats.read_table(file, specs[name]) for name, file in paths.items()}
+            _check_columns(tables, names or {})
+            export = export.with_earlier_times(
+                {name: formats.get_modification_time(file) for name, file in paths.items()}
+            )
+    dataset = build_dataset(tables, min_rating, *attribute_names, attribute_separator)
+    return dataclasses.replace(dataset, is_research_layout=research.is_research_layout(path), export=export)
 
 
 def from_frames(
@@ -62,6 +76,7 @@ def from_frames(
     min_rating: float | None = None,
     list_attributes: Sequence[str] = (),
     item_attributes: Sequence[str] = (),
+    attribute_separator: str | None = None,
     **frames: object,
 ) -> Dataset:
     """Builds a data set from pandas or Polars frames, Arrow tables, or dicts of columns.
@@ -71,6 +86,7 @@ def from_frames(
         min_rating: The lowest `rating` of a positive pair. By default, any rating above 0 is positive.
         list_attributes: Further columns of `lists` to keep, for `where` and `max_per`.
         item_attributes: Likewise of `items`, for the tasks that recommend items.
+        attribute_separator: What separates several values of an attribute in one cell. By default, `|`.
         **frames: The tables `list_items`, `user_items`, `user_lists`, `items` and `lists`.
 
     >>> from_frames(list_items={"list_id": ["space"], "item_id": ["dune"]},
@@ -86,17 +102,29 @@ def from_frames(
         if frame is not None:
             tables[name] = read_frame(frame, specs[name], name)
             formats.log_unused_columns(tables[name], specs[name])
-    check_mapped_columns(tables, names or {})
-    check_restrictions(tables, make_table_specs(names or {}))
-    return build_dataset(tables, min_rating, *attribute_names)
+    _check_columns(tables, names or {})
+    return build_dataset(tables, min_rating, *attribute_names, attribute_separator)
 
 
-def _read_user_tables(
-    directory: Path, names: Mapping[str, str], *attribute_names: Sequence[str]
-) -> dict[str, Table]:
-    specs = make_table_specs(names, *attribute_names)
-    paths = discovery.find_tables(directory, names, specs)
-    tables = {name: formats.read_table(path, specs[name]) for name, path in paths.items()}
+def _read_published_layout(path: Path, names: Mapping[str, str]) -> dict[str, Table] | None:
+    """Returns the tables of a public data set, or None if `path` has none of their layouts."""
+    is_research_layout = research.is_research_layout(path)
+    if is_research_layout or stack_exchange.is_dump(path):
+        layout = "a research layout" if is_research_layout else "a Stack Exchange dump"
+        if names:
+            raise ListrecError(f"{path} is read as {layout}, to which data.names does not apply: {names}")
+        if path.is_dir():
+            discovery.check_no_tables(path, layout)
+        return (research if is_research_layout else stack_exchange).read_tables(path)
+    # Users also keep these files beside tables that they derive from them, or map them by name.
+    if names or (path.is_dir() and discovery.list_table_entries(path)):
+        return None
+    if ratings := movielens.find_ratings(path):
+        return movielens.read_tables(ratings)
+    slices = million_playlists.find_slices(path)
+    return million_playlists.read_tables(slices) if slices else None
+
+
+def _check_columns(tables: Mapping[str, Table], names: Mapping[str, str]) -> None:
     check_mapped_columns(tables, names)
     check_restrictions(tables, make_table_specs(names))  # Keeping `is_private` as an attribute hides no list.
-    return tables

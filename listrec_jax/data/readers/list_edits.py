@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from listrec_jax.data.attributes import read_attribute
 from listrec_jax.data.readers.columns import ColumnSpec
 from listrec_jax.data.readers.formats import read_table
 from listrec_jax.data.readers.unused_columns import match_restriction
@@ -58,7 +59,7 @@ def read_list_edits(path: Path, attribute_names: Sequence[str] = ()) -> ListEdit
     flags = [None if flag == MISSING_FLAG else bool(flag) for flag in table.get_flags("recommendable")]
     attributes: dict[str, dict[str, str]] = defaultdict(dict)
     for name in attribute_names:
-        for list_id, value in group_cells(name, table.get_ids(name, optional=True)).items():
+        for list_id, value in group_cells(name, read_attribute(table, name)).items():
             attributes[list_id][name] = value
     return ListEdits(
         _read_items(table, list_ids, lists_with_text=titles.keys() | descriptions.keys()),

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from listrec_jax.data.readers.delimited import read_headerless_tsv
+from listrec_jax.data.readers.delimited import read_headerless
 from listrec_jax.data.table import Table, concatenate_tables
 from listrec_jax.errors import ListrecError
 
@@ -38,16 +38,16 @@ def read_tables(directory: Path) -> dict[str, Table]:
 
 
 def _read_bundle_tables(directory: Path) -> dict[str, Table]:
-    tables = {"list_items": read_headerless_tsv(directory / _BUNDLE_ITEMS, ("list_id", "item_id"))}
+    tables = {"list_items": read_headerless(directory / _BUNDLE_ITEMS, ("list_id", "item_id"))}
     if _has_optional_file(directory, "user_item.txt"):
-        tables["user_items"] = read_headerless_tsv(directory / "user_item.txt", ("user_id", "item_id"))
+        tables["user_items"] = read_headerless(directory / "user_item.txt", ("user_id", "item_id"))
     tables["user_lists"] = _read_follows(directory, BUNDLE_FOLLOWS)
     return tables
 
 
 def _read_attlist_tables(path: Path) -> dict[str, Table]:
     """Ignores `userList_*.txt`, which is the union of the three splits and would leak the held-out ones."""
-    table = read_headerless_tsv(path, ("list_id", "items"))
+    table = read_headerless(path, ("list_id", "items"))
     cells = table.get_text("items").combine_chunks()
     is_list = np.asarray(pc.match_substring_regex(cells, r"^\[.*\]$"))
     table.check_rows("items", ~is_list, "is not a list such as [1, 2]")
@@ -69,7 +69,7 @@ def _read_follows(directory: Path, file_names: Mapping[str, str]) -> Table:
             continue
         if not (directory / file_name).exists():
             raise ListrecError(f"{directory} has no {file_name}")
-        table = read_headerless_tsv(directory / file_name, ("user_id", "list_id"))
+        table = read_headerless(directory / file_name, ("user_id", "list_id"))
         columns = table.columns.append_column("split", pa.repeat(split, len(table)))
         tables.append(dataclasses.replace(table, columns=columns))
     return concatenate_tables(str(directory / file_names["train"]), tables)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.readers import fetching, layouts, records, sources
 from listrec_jax.errors import ListrecError, make_unknown_name_error
@@ -49,7 +50,7 @@ def download(name: str, cache: str | os.PathLike[str] | None = None) -> Dataset:
     builder = _define_builder_class()(
         source,
         config=tfds.core.BuilderConfig(name=name.replace("/", "_")),
-        data_dir=Path(cache).expanduser() if cache else None,
+        data_dir=to_local_path(cache, "data.cache") if cache else None,
         file_format="array_record",
     )
     with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.

@@ -9,8 +9,10 @@ from listrec_jax.data.table import Table
 from listrec_jax.errors import ListrecError
 
 # The patterns match names from `normalize_name`.
-_PUBLIC_NAME = re.compile(r"(list)?(is)?(public|visible|visibility|privacy)")
-_PRIVATE_NAME = re.compile(r"(list)?(is)?(private|hidden|unlisted|(un|not|non)recommendable)")
+_PUBLIC_NAME = re.compile(r"(list|item)?(is)?(public|visible|visibility|privacy)")
+_PRIVATE_NAME = re.compile(
+    r"(list|item)?(is)?(private|hidden|unlisted|deleted|removed|withdrawn|banned|(un|not|non)recommendable)(at)?"
+)
 _OWNER_NAME = re.compile(r"(list)?(owners?|ownedby)(user)?(ids?)?")
 _MIN_NAME_SIMILARITY = 0.85
 
@@ -35,27 +37,34 @@ def check_mapped_columns(tables: Mapping[str, Table], names: Mapping[str, str]) 
         if column == "recommendable" and _PRIVATE_NAME.fullmatch(normalize_name(mapped_name)):
             raise ListrecError(
                 f"data.names.{key} is {mapped_name!r}, which has the opposite meaning, so only the private "
-                "lists would be recommended; add a column recommendable that is false for them"
+                "ones would be recommended; add a column recommendable that is false for them"
             )
 
 
 def check_restrictions(tables: Mapping[str, Table], specs: Mapping[str, ColumnSpec]) -> None:
     """Raises if an unused column seems to hold `recommendable` or `owner_id`.
 
-    It does not if `data.names` maps that column, or if it is in `lists` beside the column itself.
+    It does not if `data.names` maps that column, or if it is in `lists` or `items` beside the column itself.
     """
     for table_name, table in tables.items():
-        declared = {*specs["lists"].renamed, *table.columns.column_names}
-        describes_lists = table_name in ("lists", "list_items")
+        kind = "item" if table_name == "items" else "list"
+        target_spec = specs[f"{kind}s"]
+        found_columns = tables[f"{kind}s"].columns.column_names if f"{kind}s" in tables else ()
+        declared = {*table.columns.column_names} | {
+            column
+            for column, name in target_spec.renamed.items()
+            if name == IGNORE_COLUMN or column in found_columns
+        }
         for name in specs[table_name].list_unused_names(table.header):
             column = match_restriction(name)
-            is_unambiguous = normalize_name(name) == "recommendable"
-            if column is None or column in declared or not (describes_lists or is_unambiguous):
+            is_ambiguous = table_name.startswith("user_") and normalize_name(name) != "recommendable"
+            if column not in target_spec.columns or column in declared or is_ambiguous:
                 continue
+            key = f"data.names.items:{column}" if kind == "item" else f"data.names.{column}"
             raise ListrecError(
-                f"{table.source}: the column {name!r} seems to restrict which lists are recommended, but "
-                f"only the column {column} of the lists table is applied. Provide that column, map it with "
-                f"data.names.{column}=NAME, or ignore it with data.names.{column}={IGNORE_COLUMN}"
+                f"{table.source}: the column {name!r} seems to restrict which {kind}s are recommended, but "
+                f"only the column {column} of the {kind}s table is applied. Provide that column, map it with "
+                f"{key}=NAME, or ignore it with {key}={IGNORE_COLUMN}"
             )
 
 

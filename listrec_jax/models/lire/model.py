@@ -19,7 +19,7 @@ from listrec_jax.models.base import Contribution, RoundInfo, make_term
 from listrec_jax.models.bpr import make_bpr_term
 from listrec_jax.models.embedding import EmbeddingTables, VectorTerm, init_embeddings
 from listrec_jax.models.hyperparameters import L2Weight, NegativePool, SearchSpace
-from listrec_jax.models.lire.pooling import PoolingLayout
+from listrec_jax.models.lire.pooling import PoolingLayout, compute_depth_starts
 from listrec_jax.models.lire.training import LireData, LireParams, fill_median_depth, train_lire_round
 from listrec_jax.models.pairwise import PairwiseConfig, PairwiseModel, TrainingPhase, run_round
 from listrec_jax.retrieval.scores import Scores
@@ -42,6 +42,10 @@ class LireConfig(PairwiseConfig):
     ] = "dcg_t"
     l2: L2Weight = 0.02
     beta: Annotated[int, Setting("β, the items in one unit of browsing depth.", minimum=1)] = 5
+    depth_positives: Annotated[
+        int, Setting("The most followed lists on which a user's depth is chosen; 0 is all.")
+    ] = 24
+    depth_negatives: Annotated[int, Setting("The sampled lists with which each is compared; 0 is all.")] = 16
     item_epochs: Annotated[int, Setting("Passes over the user–item pairs in one round.", minimum=1)] = 8
     epochs: Annotated[int, Setting("Passes over the follows in one round.", minimum=1)] = 40
     negative_pool: NegativePool = 8  # The item phase has uniform negatives.
@@ -94,9 +98,14 @@ class Lire(PairwiseModel[LireConfig]):
         )
 
     @functools.cached_property
+    def depth_starts(self) -> np.ndarray:
+        """The field of `layout` that serving needs."""
+        return compute_depth_starts(self.data.list_lengths, self.block_size)
+
+    @functools.cached_property
     def max_depths(self) -> np.ndarray:
         follows = self.data.follows
-        block_counts = np.diff(self.layout.depth_starts)
+        block_counts = np.diff(self.depth_starts)
         return csr.with_values(follows, block_counts[follows.indices]).max(axis=1).toarray()
 
     @functools.cached_property
@@ -117,6 +126,8 @@ class Lire(PairwiseModel[LireConfig]):
             layout=self.layout.to_device_layout(),
             max_depths=self.max_depths,
             searches_depths=config.weighting == "dcg_t",
+            depth_positive_count=config.depth_positives or None,
+            depth_negative_count=config.depth_negatives or None,
         )
         return parallel.replicate_tree(round_data)
 
@@ -141,12 +152,25 @@ class Lire(PairwiseModel[LireConfig]):
             state.user_embeddings, list_vectors, state.replace(depths=depths, median_depth=median_depth)
         )
 
+    def update_prepared_state(self, state: LireParams, previous: LireTables, lists: np.ndarray) -> LireTables:
+        # A list's number of rows can change, so all rows from the first edited list on are computed again.
+        first_list = lists.min()
+        positions = self.data.item_positions[first_list:]
+        layout = PoolingLayout.from_positions(
+            positions, self.compute_position_weights(positions.data), self.block_size
+        )
+        new_vectors = _compute_list_vectors(
+            state.replace(list_embeddings=state.list_embeddings[first_list:]), layout
+        )
+        kept_vectors = previous.list_vectors[: self.depth_starts[first_list]]
+        return LireTables(state.user_embeddings, np.concatenate([kept_vectors, new_vectors]), state)
+
     def get_depths(self, state: LireTables, histories: Histories) -> np.ndarray:
         known_depths = state.params.depths[histories.get_user_indices(unknown=0)]
         return np.where(histories.is_known, known_depths, state.params.median_depth)
 
     def score(self, state: LireTables, histories: Histories) -> Scores:
-        starts = self.layout.depth_starts
+        starts = self.depth_starts
         return Scores(
             self.encode_users(state, histories),
             state.list_vectors,
@@ -155,7 +179,7 @@ class Lire(PairwiseModel[LireConfig]):
         )
 
     def get_list_vectors(self, state: LireTables, history: Histories, lists: np.ndarray) -> np.ndarray:
-        rows = get_depth_rows(self.layout.depth_starts, lists, self.get_depths(state, history))
+        rows = get_depth_rows(self.depth_starts, lists, self.get_depths(state, history))
         return np.asarray(state.list_vectors)[rows]
 
     def fold_in_user(self, state: LireTables, history: Histories) -> list[VectorTerm]:

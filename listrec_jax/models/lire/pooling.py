@@ -13,6 +13,12 @@ from listrec_jax.losses import compute_lire_list_vector
 from listrec_jax.types import Array
 
 
+def compute_depth_starts(list_lengths: np.ndarray, block_size: int) -> np.ndarray:
+    """Returns `PoolingLayout.depth_starts`. An empty list has one row."""
+    block_counts = np.maximum(-(-list_lengths // block_size), 1)
+    return np.cumulative_sum(block_counts, dtype=np.int32, include_initial=True)
+
+
 class PoolingLayout(flax.struct.PyTreeNode):
     """A table with one row for each list and depth η. That row pools the list's first η blocks of items."""
 
@@ -24,8 +30,8 @@ class PoolingLayout(flax.struct.PyTreeNode):
     @classmethod
     def from_positions(cls, item_positions: csr_array, position_weights: np.ndarray, block_size: int) -> Self:
         """Returns the layout for `item_positions` [lists, items], with one weight for each of its entries."""
-        block_counts = np.maximum(-(-csr.count_per_row(item_positions) // block_size), 1)
-        depth_starts = np.cumulative_sum(block_counts, dtype=np.int32, include_initial=True)
+        depth_starts = compute_depth_starts(csr.count_per_row(item_positions), block_size)
+        block_counts = np.diff(depth_starts)
         rows = (
             csr.repeat_per_entry(item_positions, depth_starts[:-1]) + (item_positions.data - 1) // block_size
         )

@@ -33,6 +33,8 @@ class LireData(flax.struct.PyTreeNode):
     layout: PoolingLayout
     max_depths: Array  # [users] the blocks of the longest followed list; 0 for a user who follows none
     searches_depths: bool = flax.struct.field(pytree_node=False)
+    depth_positive_count: int | None = flax.struct.field(pytree_node=False)
+    depth_negative_count: int | None = flax.struct.field(pytree_node=False)
 
 
 class _ListFeatures(NamedTuple):
@@ -96,6 +98,8 @@ def update_depths(key: Key, params: LireParams, data: LireData, pooled_embedding
         data.list_phase.sampler,
         params.depths,
         data.max_depths,
+        positive_count=data.depth_positive_count,
+        negative_count=data.depth_negative_count,
         axis_name=AXIS_NAME,
     )
     filled_depths, median_depth = fill_median_depth(depths, data.max_depths)

@@ -127,7 +127,7 @@ _concatenate = jax.jit(jnp.concatenate)
 @jax.jit
 def _compute_queries(params: LirePlusParams, pooling_vectors: jax.Array, inputs: QueryInputs) -> Array:
     rows, lists, weights = inputs.pooling_weights
-    zeros = jnp.zeros((QUERY_BLOCK_SIZE, pooling_vectors.shape[1]))
+    zeros = jnp.zeros((QUERY_BLOCK_SIZE, pooling_vectors.shape[1]), jnp.float32)
     pooled_lists = add_at(zeros, rows, weights[:, None] * gather_rows(pooling_vectors, lists))
     return scoring.compute_queries(params, pooled_lists, inputs.item_content, inputs.statistics)
 
@@ -135,7 +135,7 @@ def _compute_queries(params: LirePlusParams, pooling_vectors: jax.Array, inputs:
 @jax.jit
 def _start_local_scores(params: LirePlusParams, statistics: jax.Array) -> tuple[jax.Array, Array]:
     """Returns zero scores [users, lists], and the users' gates."""
-    scores = jnp.zeros((len(statistics), len(params.list_embeddings)))
+    scores = jnp.zeros((len(statistics), len(params.list_embeddings)), jnp.float32)
     return scores, scoring.compute_user_gates(params, statistics)
 
 
@@ -145,7 +145,7 @@ def _add_signal_terms(
 ) -> jax.Array:
     user_count, list_count = scores.shape
     rows, lists = chunk.rows.astype(jnp.int32), chunk.columns.astype(jnp.int32)
-    signals, users = jax.lax.div(rows, user_count), jax.lax.rem(rows, user_count)
+    signals, users = jax.lax.div(rows, np.int32(user_count)), jax.lax.rem(rows, np.int32(user_count))
     gates = gather_rows(user_gates.ravel(), rows) * gather_rows(
         list_gates.ravel(), signals * list_count + lists
     )

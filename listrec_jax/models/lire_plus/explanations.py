@@ -13,8 +13,6 @@ from listrec_jax.models.lire_plus.host_scorer import HostScorer
 from listrec_jax.models.lire_plus.signals import Source
 from listrec_jax.models.lire_plus.words import compute_text_content
 
-PRIOR_TERM = "length and kind of list"
-
 
 class ScoreExplainer:
     """Decomposes one user's scores of `lists`."""
@@ -24,10 +22,11 @@ class ScoreExplainer:
         self._features = scorer.index.features
         dim = scorer.params.list_embeddings.shape[1]
         queries = scorer.compute_queries(history)
-        self._user_vector, self._history_statistics = np.split(queries[0], [dim])
-        self._list_vectors, prior_vectors = np.split(scorer.tables.vectors[lists], [dim], axis=1)
+        user_vector, self._history_statistics = np.split(queries[0], [dim])
+        history_vector = self._history_statistics @ scorer.params.history_projection
+        self._user_vector = user_vector - history_vector  # The rest is part of the popularity term.
+        self._list_vectors = scorer.tables.vectors[lists, :dim]
         popularity = scorer.tables.popularity_vectors[lists] @ self._history_statistics
-        self._priors = prior_vectors @ self._history_statistics - popularity
         self._popularity = history.popularity_weight * popularity
         self._signal_terms = self._split_signal_terms(queries)
 
@@ -38,12 +37,10 @@ class ScoreExplainer:
         item_vectors = _split_content(self._features.item_features[items]) @ params.item_projection
         followed_vectors = self._scorer.tables.pooling_vectors[followed] / max(len(followed), 1) ** 0.5
         followed_signals = signal_terms["overlap"] + signal_terms["cofollows"]
-        history_vector = self._history_statistics @ params.history_projection
         return [
             HistoryTerms("item", item_vectors @ self._list_vectors.T + signal_terms["items"], items),
             HistoryTerms("list", followed_vectors @ self._list_vectors.T + followed_signals, followed),
             HistoryTerms(POPULARITY_TERM, self._popularity[None]),
-            HistoryTerms(PRIOR_TERM, (self._priors + self._list_vectors @ history_vector)[None]),
         ]
 
     def explain_scores(self) -> list[list[Contribution]]:
@@ -78,7 +75,6 @@ class ScoreExplainer:
             make_term("list", "overlap with followed lists", self._signal_terms["overlap"][:, column].sum()),
             make_term("list", "its followers", self._signal_terms["cofollows"][:, column].sum()),
             make_term("list", POPULARITY_TERM, self._popularity[column]),
-            make_term("list", PRIOR_TERM, self._priors[column]),
         ]
         if text_summand.any():
             contributions.append(make_term("list", "its text", text_summand @ content_query / content_norm))

@@ -22,6 +22,9 @@ RESTART_NOISE = 0.05  # Lets an update fill the dimensions that were null in the
 MAX_LISTS_PER_ITEM = 2_000  # The overlap ignores an item in more lists; its cost is quadratic in this.
 FOLLOWER_SHRINKAGE = 3  # Added to each follower count, so that one shared follower gives a low similarity.
 BLOCK_SIZE = 2048  # Rows in one job. It is fixed, so that results do not depend on the number of cores.
+ALL_ROWS = slice(None)
+
+type Rows = np.ndarray | slice
 
 
 def map_row_blocks[Result](function: Callable[[slice], Result], row_count: int) -> list[Result]:
@@ -46,7 +49,7 @@ def compute_features(
     data: Feedback, config: LirePlusConfig, rng: np.random.Generator, previous: np.ndarray | None = None
 ) -> LirePlusFeatures:
     """Returns the features of `data`. For `previous`, see `compute_item_features`."""
-    statistics = _compute_content_statistics(data)[data.list_lengths > 0]
+    statistics = _compute_content_statistics(data, data.list_items)[data.list_lengths > 0]
     item_features = compute_item_features(
         data, rng, rank=config.rank, use_text=config.text, previous=previous
     )
@@ -119,11 +122,11 @@ def compute_content(items: csr_array, item_features: np.ndarray) -> np.ndarray:
 
 
 def compute_list_content(
-    data: Feedback, item_features: np.ndarray, word_features: WordFeatures | None
+    data: Feedback, item_features: np.ndarray, word_features: WordFeatures | None, lists: Rows = ALL_ROWS
 ) -> np.ndarray:
-    """Returns c of every list: the normalized sum of the content of its items and that of its text."""
-    list_items = data.list_items
-    list_words = None if word_features is None else data.list_words
+    """Returns c of `lists`: the normalized sum of the content of its items and that of its text."""
+    list_items = data.list_items[lists]
+    list_words = None if word_features is None else data.list_words[lists]
 
     def compute_block(block: slice) -> np.ndarray:
         content = compute_content(list_items[block], item_features)
@@ -132,41 +135,42 @@ def compute_list_content(
         content += words.compute_text_content(list_words[block], word_features)
         return normalize_vectors(content)
 
-    return compute_row_blocks(compute_block, (data.list_count, item_features.shape[1]))
+    return compute_row_blocks(compute_block, (list_items.shape[0], item_features.shape[1]))
 
 
-def compute_list_inputs(data: Feedback, features: LirePlusFeatures) -> ListInputs:
-    """Returns the content vector and the statistics of every list."""
-    standardized = (_compute_content_statistics(data) - features.statistics_mean) / features.statistics_std
-    standardized[data.list_lengths == 0] = 0  # A list with only text has average statistics.
+def compute_list_inputs(data: Feedback, features: LirePlusFeatures, lists: Rows = ALL_ROWS) -> ListInputs:
+    """Returns the content vector and the statistics of `lists`."""
+    content_statistics = _compute_content_statistics(data.trained, data.list_items[lists])
+    standardized = (content_statistics - features.statistics_mean) / features.statistics_std
+    standardized[data.list_lengths[lists] == 0] = 0  # A list with only text has average statistics.
     content_columns = np.column_stack([standardized, standardized[:, 0] ** 2 - 1])
-    statistics = np.zeros((data.list_count, scoring.LIST_STATISTIC_COUNT), np.float32)
+    popularity = data.popularity[lists]
+    statistics = np.zeros((len(popularity), scoring.LIST_STATISTIC_COUNT), np.float32)
     statistics[:, scoring.CONSTANT_COLUMN] = 1
-    statistics[:, scoring.POPULARITY_COLUMN] = np.log1p(data.popularity) - 1
+    statistics[:, scoring.POPULARITY_COLUMN] = np.log1p(popularity) - 1
     statistics[:, scoring.FIRST_CONTENT_COLUMN : -scoring.CONTENT_COLUMN_COUNT] = content_columns
     # Training treats lists of average popularity as cold, but a list without followers is less popular.
-    is_cold = data.popularity == 0
-    mean_popularity = 1 if is_cold.all() else data.popularity[~is_cold].mean()
+    mean_popularity = data.popularity[data.popularity > 0].mean() if data.popularity.any() else 1
     return ListInputs(
-        content=compute_list_content(data, features.item_features, features.words),
+        content=compute_list_content(data, features.item_features, features.words, lists),
         statistics=statistics,
-        is_cold=is_cold,
-        is_added=data.is_added,
-        follower_groups=calibration.assign_groups(data.popularity),
+        is_cold=popularity == 0,
+        is_added=data.is_added[lists],
+        follower_groups=calibration.assign_groups(popularity),
         cold_offset=np.array(-np.log(mean_popularity), np.float32),
     )
 
 
-def _compute_content_statistics(data: Feedback) -> np.ndarray:
-    """Returns [lists, 4]: the log length of each list, and three statistics of its items' popularity."""
+def _compute_content_statistics(data: Feedback, list_items: csr_array) -> np.ndarray:
+    """Returns [rows, 4]: the log length of each list, and three statistics of its items' popularity."""
     consumer_counts = csr.count_per_column(data.consumed)
     list_counts = csr.count_per_column(data.item_positions)
-    averaging = csr.divide_by_row_count(data.list_items)
+    averaging = csr.divide_by_row_count(list_items)
     columns = [
-        np.log1p(data.list_lengths),
+        np.log1p(csr.count_per_row(list_items)),
         averaging @ np.log1p(consumer_counts),
         averaging @ np.log1p(list_counts),
-        np.log1p(data.list_items @ consumer_counts),
+        np.log1p(list_items @ consumer_counts),
     ]
     return np.column_stack(columns).astype(np.float32)
 
@@ -179,25 +183,60 @@ def compute_follower_scale(data: Feedback) -> np.ndarray:
 def find_cofollow_neighbors(data: Feedback, count: int) -> csr_array:
     """Returns [lists, lists]: the `count` highest cosine similarities by followers."""
     followers = csr.scale_entries(data.follows.T.tocsr(), rows=compute_follower_scale(data))
-    return _find_neighbors(followers, np.arange(data.list_count), count)
+    return _find_neighbors(followers, followers, np.arange(data.list_count), count)
 
 
 def find_overlap_neighbors(data: Feedback, lists: np.ndarray, count: int) -> csr_array:
-    """Returns [len(lists), all lists]: the `count` highest cosine similarities of IDF-weighted items."""
-    vectors = csr.normalize_rows(csr.scale_entries(data.list_items, columns=csr.compute_idf(data.list_items)))
-    is_informative = csr.count_per_column(vectors) <= MAX_LISTS_PER_ITEM
-    return _find_neighbors(csr.filter_entries(vectors, is_informative[vectors.indices]), lists, count)
+    """Returns [len(lists), trained lists]: the `count` highest cosine similarities of IDF-weighted items."""
+    trained_items = data.trained.list_items
+    idf, is_informative = (
+        csr.compute_idf(trained_items),
+        csr.count_per_column(trained_items) <= MAX_LISTS_PER_ITEM,
+    )
+
+    def weight_items(list_items: csr_array) -> csr_array:
+        vectors = csr.normalize_rows(csr.scale_entries(list_items, columns=idf))
+        return csr.filter_entries(vectors, is_informative[vectors.indices])
+
+    return _find_neighbors(weight_items(data.list_items[lists]), weight_items(trained_items), lists, count)
 
 
-def _find_neighbors(vectors: csr_array, lists: np.ndarray, count: int) -> csr_array:
-    """Returns the `count` + 1 largest dot products of each of `lists`, without its product with itself."""
+def update_overlap_neighbors(data: Feedback, overlaps: csr_array, lists: np.ndarray, count: int) -> csr_array:
+    """Returns `overlaps` after the items of `lists` have changed.
+
+    An edited list finds its neighbors among the lists as they were trained, and becomes their neighbor in
+    turn. Of two edited trained lists, each keeps the similarity that it has found itself.
+    """
+    list_count, is_added = data.list_count, data.is_added
+    is_changed = np.isin(np.arange(list_count), lists)
+    has_own_row = np.pad(data.has_edited_items, (0, data.added_list_count)) | is_changed
+
+    def find_reverse_entries(matrix: csr_array) -> np.ndarray:
+        """Returns [entries] whether each follows from the row of its column, which is one of `lists`."""
+        is_own = csr.repeat_per_entry(matrix, has_own_row | is_added) & ~is_added[matrix.indices]
+        return is_changed[matrix.indices] & ~is_own
+
+    is_new = lists >= overlaps.shape[0]
+    overlaps = csr.resize_csr(overlaps, list_count, list_count)
+    if not is_new.all():
+        overlaps = csr.filter_entries(overlaps, ~find_reverse_entries(overlaps))
+    neighbors = csr.resize_csr(find_overlap_neighbors(data, lists, count), len(lists), list_count)
+    old_rows = overlaps[lists]
+    new_rows = csr.concatenate_rows(neighbors, csr.filter_entries(old_rows, is_added[old_rows.indices]))
+    reverse = csr.replace_rows(csr.make_empty(list_count, list_count), lists, neighbors).T.tocsr()
+    reverse = csr.filter_entries(reverse, find_reverse_entries(reverse))
+    return csr.concatenate_rows(csr.replace_rows(overlaps, lists, new_rows), reverse)
+
+
+def _find_neighbors(queries: csr_array, vectors: csr_array, lists: np.ndarray, count: int) -> csr_array:
+    """Returns the `count` + 1 largest dot products of each query, without that with its row in `lists`."""
     if not (count and vectors.nnz):
         return csr.make_empty(len(lists), vectors.shape[0])
     postings = csr_matrix(vectors.T)
     top_count = min(count + 1, vectors.shape[0])
 
     def find_block_neighbors(block: slice) -> csr_array:
-        return csr_array(sp_matmul_topn(csr_matrix(vectors[lists[block]]), postings, top_n=top_count))
+        return csr_array(sp_matmul_topn(csr_matrix(queries[block]), postings, top_n=top_count))
 
     neighbors = vstack(map_row_blocks(find_block_neighbors, len(lists)), format="csr")
     return csr.filter_entries(neighbors, neighbors.indices != csr.repeat_per_entry(neighbors, lists))

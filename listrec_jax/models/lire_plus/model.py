@@ -66,6 +66,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     """Trains the score in `scoring` to predict masked follows from the rest of each user's history."""
 
     content_features: LirePlusFeatures | None = None  # Of data that differs only in its follows.
+    list_step_ratios: np.ndarray | float = 1.0  # [lists, 1] factors of the step size of the list embeddings
     _constants: list[DeviceConstants] = dataclasses.field(default_factory=list, init=False, repr=False)
 
     name = "lire_plus"
@@ -97,7 +98,9 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         check_index_range(step_count * batch_size, f"users in a round of model.steps={self.config.steps}")
         follows = self.data.follows
         mean_followers = follows.nnz / int(np.count_nonzero(csr.count_per_column(follows)))
-        settings = rounds.RoundSettings.from_config(self.config, step_count, mean_followers)
+        settings = rounds.RoundSettings.from_config(
+            self.config, step_count, mean_followers, self.list_step_ratios
+        )
         return parallel.replicate_tree(settings)
 
     def get_constants(self, state_features: LirePlusFeatures) -> DeviceConstants:
@@ -181,7 +184,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     ) -> LirePlusState:
         groups = calibration.assign_groups(self.data.popularity)
         adjustable_groups = calibration.find_adjustable_groups(groups, mask, ground_truth)
-        if not len(adjustable_groups):
+        if not (self.config.calibration and len(adjustable_groups)):
             return state
         stripped = self.strip_optimizer_state(state)
         scorer = self.prepare_state(
@@ -206,6 +209,20 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
             state.params, constants.list_inputs, group_offsets, constants.index, constants.get_history_cache
         )
 
+    def update_prepared_state(
+        self, state: LirePlusState, previous: HostScorer, lists: np.ndarray
+    ) -> HostScorer:
+        list_inputs = features.compute_list_inputs(self.data, state.features, lists)
+        params = dataclasses.replace(state.params, list_embeddings=state.params.list_embeddings[lists])
+        rows = scoring.compute_list_tables(
+            params, list_inputs, np.append(_get_calibration(state), np.float32(0))
+        )
+        return HostScorer(
+            state.params,
+            previous.tables.replace_lists(lists, rows),
+            SignalIndex(self.data, state.features, self.config),
+        )
+
     def score(self, state: HostScorer | DeviceScorer, histories: Histories) -> Scores:
         return (state if histories.popularity_weight == 1 else _to_host_scorer(state)).score(histories)
 
@@ -221,14 +238,12 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
 
     def edited(self, state: LirePlusState, lists: np.ndarray, *, before: int) -> LirePlusState:
         list_count = self.data.list_count
-        # The edited lists get new neighbors, and become neighbors of those in turn.
-        neighbors = features.find_overlap_neighbors(self.data, lists, self.config.overlaps)
-        reverse_neighbors = csr.replace_rows(csr.make_empty(list_count, list_count), lists, neighbors).T
-        overlaps = csr.resize_csr(state.features.overlap_neighbors, list_count, list_count)
-        overlaps = csr.filter_entries(overlaps, ~np.isin(overlaps.indices, lists)) + reverse_neighbors
+        overlaps = features.update_overlap_neighbors(
+            self.data, state.features.overlap_neighbors, lists, self.config.overlaps
+        )
         edited_features = dataclasses.replace(
             state.features,
-            overlap_neighbors=csr.replace_rows(overlaps, lists, neighbors),
+            overlap_neighbors=overlaps,
             cofollow_neighbors=csr.resize_csr(state.features.cofollow_neighbors, list_count, list_count),
         )
         list_embeddings = np.pad(state.params.list_embeddings, ((0, list_count - before), (0, 0)))

@@ -60,7 +60,7 @@ def fold_entries[T](update: Callable[[T, Entries], T], initial: T, counts: jax.A
     def update_chunk(chunk: jax.Array, carry: T) -> T:
         return update(carry, _locate_entries(counts, ends, chunk * chunk_size + jnp.arange(chunk_size)))
 
-    return lax.fori_loop(0, lax.div(ends[-1] + chunk_size - 1, chunk_size), update_chunk, initial)
+    return lax.fori_loop(0, (ends[-1] + chunk_size - 1) // chunk_size, update_chunk, initial)
 
 
 def add_at(totals: Array, indices: Array, values: Array) -> jax.Array:

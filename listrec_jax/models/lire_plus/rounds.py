@@ -42,12 +42,18 @@ class RoundSettings(NamedTuple):
     update_rule: listwise.UpdateRule[LirePlusParams]
 
     @classmethod
-    def from_config(cls, config: LirePlusConfig, step_count: int, mean_followers: float) -> Self:
+    def from_config(
+        cls,
+        config: LirePlusConfig,
+        step_count: int,
+        mean_followers: float,
+        list_step_ratios: np.ndarray | float,
+    ) -> Self:
         dropout_scale = min(math.sqrt(config.dropout_followers / mean_followers), 1) or 1
         embedding_step = np.array(config.step_size, np.float32)
         projection_step, gate_step = PROJECTION_STEP_RATIO * embedding_step, GATE_STEP_RATIO * embedding_step
         step_sizes = LirePlusParams(
-            list_embeddings=embedding_step,
+            list_embeddings=np.asarray(embedding_step * list_step_ratios),
             content_projection=projection_step,
             cold_content_projection=COLD_PROJECTION_STEP_RATIO * embedding_step,
             item_projection=projection_step,
@@ -57,10 +63,10 @@ class RoundSettings(NamedTuple):
             list_gate_weights=gate_step,
         )
         return cls(
-            step_count,
-            sampling.MaskRates(float(config.hide), float(config.hide_histories)),
-            float(config.dropout * dropout_scale),
-            listwise.UpdateRule(step_sizes, float(config.decay), table_name="list_embeddings"),
+            np.array(step_count, np.int32),
+            sampling.MaskRates(*np.array([config.hide, config.hide_histories], np.float32)),
+            np.array(config.dropout * dropout_scale, np.float32),
+            listwise.UpdateRule(step_sizes, np.array(config.decay, np.float32), table_name="list_embeddings"),
         )
 
 

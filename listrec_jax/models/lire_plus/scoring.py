@@ -10,6 +10,8 @@ two terms of x are the dot product of a query [w_u, z_u] and a list vector [v_l,
 
 from typing import NamedTuple
 
+import numpy as np
+
 from listrec_jax._internal import arrays
 from listrec_jax._internal.arrays import multiply_matrices
 from listrec_jax.models.lire_plus.state import LirePlusParams, ListInputs
@@ -95,7 +97,20 @@ class ListTables(NamedTuple):
     pooling_vectors: Array  # [lists, dim], c P + e: what a followed list adds to w_u, even if it is cold
     vectors: Array  # [lists, dim + history statistics]
     gates: Array  # [signals, lists]
-    popularity_vectors: Array  # [lists, history statistics], the part of B s that is due to followers
+    popularity_vectors: Array  # [lists, history statistics], whose product with z_u is the popularity term
+
+    def replace_lists(self, lists: np.ndarray, rows: "ListTables") -> "ListTables":
+        """Returns these host tables with `rows` for `lists`."""
+
+        def replace_rows(table: Array, new_rows: Array) -> np.ndarray:
+            return arrays.replace_rows(np.asarray(table), lists, new_rows)
+
+        return ListTables(
+            replace_rows(self.pooling_vectors, rows.pooling_vectors),
+            replace_rows(self.vectors, rows.vectors),
+            np.ascontiguousarray(replace_rows(self.gates.T, rows.gates.T).T),
+            replace_rows(self.popularity_vectors, rows.popularity_vectors),
+        )
 
 
 def compute_list_tables(params: LirePlusParams, lists: ListInputs, group_offsets: Array) -> ListTables:
@@ -113,5 +128,7 @@ def compute_list_tables(params: LirePlusParams, lists: ListInputs, group_offsets
     is_constant = xp.arange(vectors.shape[1]) == pooling_vectors.shape[1] + CONSTANT_COLUMN
     vectors = vectors + offsets[:, None] * is_constant
 
-    popularity_vectors = statistics[:, POPULARITY_COLUMN, None] * params.prior_weights[:, POPULARITY_COLUMN]
+    # Popularity is all that does not depend on which items and lists a user has: z B s, the offset and z U·v.
+    history_terms = multiply_matrices(embedded_lists, params.history_projection.T)
+    popularity_vectors = vectors[:, -HISTORY_STATISTIC_COUNT:] + history_terms
     return ListTables(pooling_vectors, vectors, compute_list_gates(params, statistics), popularity_vectors)

@@ -5,3 +5,4 @@ from listrec_jax.models.warm_start.transfer import IncompatibleStateError as Inc
 from listrec_jax.models.warm_start.transfer import PreviousState as PreviousState
 from listrec_jax.models.warm_start.transfer import adapt_model as adapt_model
 from listrec_jax.models.warm_start.transfer import transfer_state as transfer_state
+from listrec_jax.models.warm_start.transfer import weight_similar_lists as weight_similar_lists

@@ -9,6 +9,8 @@ from listrec_jax.models.baselines.fm import Fm, FmParams
 from listrec_jax.models.baselines.hybrid import HybridParams
 from listrec_jax.models.baselines.lightgcn import LightGcn, LightGcnState
 from listrec_jax.models.baselines.topic_mf import TopicMf, TopicMfParams
+from listrec_jax.models.ratings.als import AlsRatings
+from listrec_jax.models.ratings.factorization import FactorParams
 from listrec_jax.models.warm_start.transfer import PreviousState, check_shape, transfer_arrays, transfer_state
 from listrec_jax.types import Key
 
@@ -51,6 +53,12 @@ def _transfer_fm(model: Fm, key: Key, previous: PreviousState) -> FmParams:
     embeddings[item_count + order] = previous_embeddings[previous_item_count:-1]
     embeddings[-1] = previous_embeddings[-1]
     return params.replace(feature_embeddings=embeddings)
+
+
+@transfer_state.register
+def _transfer_als_ratings(model: AlsRatings, key: Key, previous: PreviousState) -> FactorParams:
+    """Each round fits the biases by period again, for periods that move with the data."""
+    return transfer_arrays(model.init(key), previous._replace(state=previous.state.replace(side_terms=None)))
 
 
 def _transfer_hybrid_tables[Params: HybridParams](initial: Params, previous: PreviousState) -> Params:

@@ -25,7 +25,7 @@ MIN_FOLD_IN_FRACTION = 0.2  # A user with this fraction of new follows or new it
 
 
 @adapt_model.register
-def _adapt_lire(model: Lire, new_fraction: float) -> Lire:
+def _adapt_lire(model: Lire, new_fraction: float, previous: PreviousState) -> Lire:
     config, step_scale = model.config, get_step_scale(new_fraction)
     if model.data.consumed.nnz:
         step_multiplier = STEP_MULTIPLIER

@@ -25,12 +25,14 @@ class _UpdatedLirePlus(LirePlus):
 
 
 @adapt_model.register
-def _adapt_lire_plus(model: LirePlus, new_fraction: float) -> LirePlus:
-    step_size = model.config.step_size * get_step_scale(new_fraction)
+def _adapt_lire_plus(model: LirePlus, new_fraction: float, previous: PreviousState) -> LirePlus:
+    step_scale = get_step_scale(new_fraction)
+    # Everything about a new list is new, so its row takes the full step.
+    list_step_ratios = np.where(previous.mapping.lists.is_matched, 1, 1 / step_scale).astype(np.float32)
     # After one epoch of small steps, recall stays below a fresh model's. This rounds up to two.
     steps = max(model.config.steps, len(model.follow_counts) // model.layout.batch_size + 1)
-    config = dataclasses.replace(model.config, step_size=step_size, steps=steps)
-    return _UpdatedLirePlus(model.data, config, model.content_features)
+    config = dataclasses.replace(model.config, step_size=model.config.step_size * step_scale, steps=steps)
+    return _UpdatedLirePlus(model.data, config, model.content_features, list_step_ratios[:, None])
 
 
 @transfer_state.register

@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from scipy.sparse import csr_array
 
-from listrec_jax._internal import parallel
+from listrec_jax._internal import csr, parallel
 from listrec_jax.data.id_matching import CatalogMapping, IndexMapping
-from listrec_jax.data.interactions import Feedback
+from listrec_jax.data.interactions import NEIGHBOR_COUNT, Feedback
+from listrec_jax.models.added_lists import SIMILARITY_EXPONENT
 from listrec_jax.models.base import Model
 from listrec_jax.types import Key, PyTree
 
 MIN_NEW_FRACTION = 0.005  # An update with fewer new pairs uses the same step size.
+PRIOR_FOLLOWER_COUNT = 5  # A new list with this many followers starts halfway from the mean row.
 NEW_ROW_DEVIATION_SCALE = 0.1  # Of the initial values. It keeps the rows of new ids distinct.
 
 
@@ -25,6 +28,8 @@ class PreviousState(NamedTuple):
     state: PyTree  # On the host, without optimizer state.
     mapping: CatalogMapping  # From its indices to those of the model's data.
     data: Feedback  # What it was trained on.
+    # [lists, lists] for each new list, weights over the earlier ones, from `weight_similar_lists`
+    list_weights: csr_array | None = None
 
 
 @functools.singledispatch
@@ -34,7 +39,7 @@ def transfer_state(model: Model, key: Key, previous: PreviousState) -> PyTree:
 
 
 @functools.singledispatch
-def adapt_model(model: Model, new_fraction: float) -> Model:
+def adapt_model(model: Model, new_fraction: float, previous: PreviousState) -> Model:
     """Returns `model` with the hyperparameters for an update in which `new_fraction` of the pairs are new."""
     return model
 
@@ -44,11 +49,29 @@ def get_step_scale(new_fraction: float) -> float:
     return math.sqrt(max(new_fraction, MIN_NEW_FRACTION))
 
 
+def weight_similar_lists(data: Feedback, is_new: np.ndarray) -> csr_array:
+    """Returns [lists, lists]: for each new list, weights over the earlier ones with similar followers.
+
+    They sum to nearly 1 if the list has many followers, and to 0 if it has none.
+    """
+    follower_counts = csr.count_per_column(data.follows)
+    followers = csr.normalize_rows(data.list_followers)
+    postings = csr.filter_entries(followers, csr.repeat_per_entry(followers, ~is_new)).T.tocsr()
+    queries = csr.filter_entries(followers, csr.repeat_per_entry(followers, is_new))
+    nearest = csr.build_in_blocks(
+        lambda block: csr.select_top_per_row(queries[block] @ postings, NEIGHBOR_COUNT),
+        csr.to_binary(queries) @ csr.count_per_row(postings),
+    )
+    weights = csr.with_values(nearest, nearest.data**SIMILARITY_EXPONENT)
+    confidence = follower_counts / (follower_counts + PRIOR_FOLLOWER_COUNT)
+    return csr.scale_entries(weights, rows=confidence / np.maximum(weights.sum(axis=1), csr.MIN_NORM))
+
+
 def transfer_arrays(initial: PyTree, previous: PreviousState) -> PyTree:
     """Returns `initial` with each floating-point array taken from the same path of the previous state.
 
-    An array with a row for each user, list or item is matched by id. A new id starts near the mean row,
-    because an update is too short to train away random initial values.
+    An array with a row for each user, list or item is matched by id. An update is too short to train a
+    random row, so a new id starts near the mean row, and a new list near those with similar followers.
 
     Raises:
         IncompatibleStateError: if a previous array has no counterpart, or if its shape does not fit.
@@ -66,7 +89,7 @@ def transfer_arrays(initial: PyTree, previous: PreviousState) -> PyTree:
         if name not in previous_arrays:
             return leaf
         array = _transfer_array(
-            name, previous_arrays.pop(name), np.asarray(parallel.copy_to_host(leaf)), previous.mapping
+            name, previous_arrays.pop(name), np.asarray(parallel.copy_to_host(leaf)), previous
         )
         return jax.device_put(array) if isinstance(leaf, jax.Array) else array
 
@@ -86,16 +109,20 @@ def _is_float_array(leaf: object) -> bool:
 
 
 def _transfer_array(
-    name: str, previous: np.ndarray, initial: np.ndarray, mapping: CatalogMapping
+    name: str, previous: np.ndarray, initial: np.ndarray, source: PreviousState
 ) -> np.ndarray:
-    row_mapping = _infer_row_mapping(name, previous.shape[:1] + initial.shape[:1], mapping)
+    row_mapping = _infer_row_mapping(name, previous.shape[:1] + initial.shape[:1], source.mapping)
     if row_mapping is None:
         check_shape(name, previous.shape, initial.shape)
         return previous.astype(initial.dtype)
     check_shape(f"a row of {name}", previous.shape[1:], initial.shape[1:])
     deviations = initial - initial.mean(axis=0)
     new_rows = previous.mean(axis=0) + NEW_ROW_DEVIATION_SCALE * deviations
-    return row_mapping.map_table(previous, new_rows.astype(initial.dtype))
+    table = row_mapping.map_table(previous, new_rows.astype(initial.dtype))
+    if row_mapping is source.mapping.lists and source.list_weights is not None:
+        centered = (table - previous.mean(axis=0)).reshape(len(table), -1)
+        table += (source.list_weights @ centered).reshape(table.shape)
+    return table
 
 
 def _infer_row_mapping(

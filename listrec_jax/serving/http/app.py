@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, Literal
 
 import fastapi
 import pandas as pd
@@ -12,6 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.security import HTTPBearer
 from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from listrec_jax._internal.logs import logger
 from listrec_jax.data.tasks import TASKS
@@ -24,7 +25,7 @@ from listrec_jax.serving.http.reloading import Reloader
 from listrec_jax.serving.http.responses import Results, make_error_response
 from listrec_jax.serving.recommender import Recommender
 from listrec_jax.serving.results import ResultTable
-from listrec_jax.storage.edit_store import EditStoreError
+from listrec_jax.storage.log_store import LogError
 
 _MAX_INLINE_K = 100
 _MAX_DETAIL_LENGTH = 500
@@ -65,27 +66,29 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
         lifespan=reload_in_background,
-        max_body_size=bodies.MAX_BODY_BYTES,
         responses=_ERROR_RESPONSES,
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={
             RequestValidationError: _handle_invalid_body,
-            EditStoreError: _handle_store_error,
+            LogError: _handle_store_error,
             ListrecError: _handle_invalid_request,
         },
         telemetry={"tracing": False, "metrics": False, "logs": False},  # Its logs can hold request data.
     )
-    _add_query_routes(app, recommender)
+    _add_query_routes(app, recommender, reloader)
     _add_edit_routes(app, recommender)
     _add_monitoring_routes(app, recommender, metrics)
+    app.add_middleware(RequestBodyLimitMiddleware, bodies.MAX_BODY_BYTES)
     app.add_middleware(TokenMiddleware, policy)
-    if policy.allowed_hosts is not None:
+    if policy.allowed_hosts is None:
+        app.openapi()["security"] = [{"HTTPBearer": []}]  # The result is cached.
+    else:
         app.add_middleware(TrustedHostMiddleware, policy.allowed_hosts)
     app.add_middleware(MonitoringMiddleware, metrics)  # The last one added runs first.
     return app
 
 
-def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
+def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender, reloader: Reloader) -> None:
     query_kind = TASKS[recommender.task].query  # A live directory keeps its task.
 
     @app.post("/v1/recommend", response_model=Results[responses.Recommendation])
@@ -93,9 +96,9 @@ def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
         """Returns the best lists or items for each user, or the best items for each list."""
         user_count = body.count_named_queries(query_kind)
         if body.all_users or body.all_lists:
-            user_count = len(recommender._get_snapshot().catalog.public_users)
+            user_count = len((await run_in_threadpool(recommender._get_snapshot)).catalog.public_users)
         body.check_size(user_count, f"{query_kind}s")
-        is_small = user_count == 1 and not body.variety
+        is_small = user_count == 1 and not body.variety and reloader.is_ready
         return await _run_query(recommender._build_recommendations, body, is_small=is_small)
 
     @app.post("/v1/similar_lists", response_model=Results[responses.SimilarList])
@@ -103,7 +106,9 @@ def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
         """Returns the lists most similar to each given list."""
         list_count = bodies.count_ids(body.list_id)
         if body.all_lists:
-            list_count = int(recommender._get_snapshot().context.candidate_mask.sum())
+            list_count = int(
+                (await run_in_threadpool(recommender._get_snapshot)).context.candidate_mask.sum()
+            )
         body.check_size(list_count, "lists")
         # The first call after each change of the lists builds an index.
         return await _run_query(recommender.similar_lists, body, is_small=False)
@@ -111,13 +116,14 @@ def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
     @app.post("/v1/lists_for_item", response_model=Results[responses.ListResult])
     async def lists_for_item(body: bodies.ListsForItemBody) -> fastapi.Response:
         """Returns the best lists that contain an item."""
-        return await _run_query(recommender.lists_for_item, body, is_small=True)
+        return await _run_query(recommender.lists_for_item, body, is_small=reloader.is_ready)
 
     @app.post("/v1/predict", response_model=Results[responses.Rating])
     def predict(body: bodies.PredictBody) -> fastapi.Response:
         """Returns the predicted rating of each pair."""
         columns = {name: [str(getattr(pair, name)) for pair in body.pairs] for name in ("user_id", "item_id")}
-        return responses.make_results_response(ResultTable.from_frame(recommender.predict(columns)))
+        table = ResultTable.from_frame(recommender.predict(columns))
+        return responses.make_results_response(table._replace(attrs={"skipped": table.attrs["unknown"]}))
 
 
 async def _run_query(
@@ -140,7 +146,7 @@ def _add_edit_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
 
     @app.put("/v1/lists/{list_id:any_text}", **options)
     def put_list(list_id: bodies.PathId, body: bodies.ListBody) -> None:
-        """Adds or edits a list. The edit is on disk before the response is sent."""
+        """Adds a list, or edits any of its fields. The edit is on disk before the response is sent."""
         recommender.add_lists(**body.get_keyed_arguments(list_id))
 
     @app.delete("/v1/lists/{list_id:any_text}", **options)
@@ -150,13 +156,13 @@ def _add_edit_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
 
     @app.delete("/v1/items/{item_id:any_text}", **options)
     def withdraw_item(item_id: bodies.PathId) -> None:
-        """Withdraws an item from a run that recommends items."""
+        """Withdraws an item."""
         recommender.withdraw(items=item_id)
 
     @app.delete("/v1/withdrawals/{withdrawn_id:any_text}", **options)
-    def undo_withdrawal(withdrawn_id: bodies.PathId) -> None:
-        """Undoes the withdrawal of a list or an item."""
-        recommender.restore(**{f"{TASKS[recommender.task].target}s": withdrawn_id})
+    def undo_withdrawal(withdrawn_id: bodies.PathId, kind: Literal["list", "item"] | None = None) -> None:
+        """Undoes the withdrawal of a list or an item. `kind` defaults to what the run recommends."""
+        recommender.restore(**{f"{kind or TASKS[recommender.task].target}s": withdrawn_id})
 
 
 def _add_monitoring_routes(app: fastapi.FastAPI, recommender: Recommender, metrics: Metrics) -> None:
@@ -194,6 +200,6 @@ async def _handle_invalid_request(request: fastapi.Request, error: ListrecError)
     return make_error_response(422, str(error)[:_MAX_DETAIL_LENGTH])
 
 
-async def _handle_store_error(request: fastapi.Request, error: EditStoreError) -> fastapi.Response:
+async def _handle_store_error(request: fastapi.Request, error: LogError) -> fastapi.Response:
     logger.error("%s", error)
     return make_error_response(503, "the edits cannot be read or stored; the server's log has the cause")

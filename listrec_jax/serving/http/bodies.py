@@ -1,10 +1,12 @@
 """The bodies of requests, and their limits. Each field is the `Recommender` argument of the same name."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import pydantic
 
+from listrec_jax._internal.logs import logger
 from listrec_jax.errors import ListrecError
+from listrec_jax.serving.request_ids import MAX_ID_LENGTH
 
 MAX_BODY_BYTES = 2**20
 MAX_K = 1000
@@ -14,11 +16,13 @@ MAX_SHARED_ID_COUNT = 100_000  # The number of users times the `items` and `list
 MAX_VARIETY_K = 100  # The cost of reranking grows with the square of `k`.
 MAX_VARIETY_RESULT_COUNT = 1000
 
-type Id = str | int
+type IdText = Annotated[str, pydantic.Field(max_length=MAX_ID_LENGTH)]
+type Id = IdText | int
 type Ids = Id | Annotated[list[Id], pydantic.FailFast()]
-type PerUserIds = Ids | dict[str, Ids | None] | None
+type PerUserIds = Ids | dict[IdText, Ids | None] | None
 type PerUserWeight = float | dict[str, float | None] | None
 type AttributeValue = str | bool | int | float | None
+type AttributeValues = AttributeValue | Annotated[list[AttributeValue], pydantic.FailFast()]
 
 
 def _check_path_encoding(text: str) -> str:
@@ -43,7 +47,7 @@ class Body(pydantic.BaseModel):
 
 class QueryBody(Body):
     k: int = pydantic.Field(10, ge=1, le=MAX_K)
-    where: dict[str, AttributeValue | Annotated[list[AttributeValue], pydantic.FailFast()]] | None = None
+    where: dict[str, AttributeValues] | None = None
     max_per: dict[str, int] | None = None
 
     def check_size(self, query_count: int, noun: str) -> None:
@@ -131,12 +135,31 @@ class PredictBody(Body):
 class ListBody(Body):
     """One list for `Recommender.add_lists`. A known list keeps what is absent or null."""
 
-    items: Annotated[list[Id], pydantic.FailFast()]
+    items: Annotated[list[Id], pydantic.FailFast()] | None = None
     title: str | None = None
     description: str | None = None
     owner_id: Id | None = None
     recommendable: bool | None = None
-    attributes: dict[str, AttributeValue] | None = None
+    attributes: dict[str, AttributeValues] | None = None
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def keep_restriction(cls, body: Any, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
+        """Drops the invalid fields of a body that makes the list private, which must not be refused."""
+        try:
+            return validate(body)
+        except pydantic.ValidationError as error:
+            if not (isinstance(body, dict) and body.get("recommendable") is False):
+                raise
+            invalid_names = {entry["loc"][0] for entry in error.errors() if entry["loc"]}
+            logger.warning("a list is made private, but %d invalid fields are skipped", len(invalid_names))
+            return validate(
+                {
+                    name: value
+                    for name, value in body.items()
+                    if name in cls.model_fields.keys() - invalid_names
+                }
+            )
 
     def get_keyed_arguments(self, list_id: str) -> dict[str, Any]:
         values = {
@@ -147,6 +170,8 @@ class ListBody(Body):
             "recommendable": self.recommendable,
             "attributes": self.attributes,
         }
+        if all(value is None for value in values.values()):
+            raise ListrecError(f"the body must have one of {', '.join(type(self).model_fields)}")
         return {argument: {list_id: value} for argument, value in values.items() if value is not None}
 
 

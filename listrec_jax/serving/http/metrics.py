@@ -1,11 +1,29 @@
 """Prometheus metrics. Several workers share theirs through files in PROMETHEUS_MULTIPROC_DIR."""
 
+import dataclasses
 import functools
+import secrets
+from pathlib import Path
 
 import prometheus_client as prometheus
 from prometheus_client.multiprocess import MultiProcessCollector
 
 _DURATION_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+@dataclasses.dataclass
+class _FileNamer:
+    """Names this worker's files. If they are removed, a new name makes the library create them again."""
+
+    directory: Path
+    name: str = ""
+
+    def __call__(self) -> str:
+        if not (self.name and (self.directory / self.name).exists()):
+            self.name = secrets.token_hex(8)
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (self.directory / self.name).touch()
+        return self.name
 
 
 class Metrics:
@@ -16,6 +34,10 @@ class Metrics:
     """
 
     def __init__(self, shared_directory: str | None = None) -> None:
+        if shared_directory is not None:
+            prometheus.values.ValueClass = prometheus.values.MultiProcessValue(
+                _FileNamer(Path(shared_directory))
+            )
         self._registry = registry = prometheus.CollectorRegistry()
         requests = prometheus.Counter(
             "listrec_requests", "Answered requests.", ["endpoint", "status"], registry=registry

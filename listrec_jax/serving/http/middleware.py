@@ -51,6 +51,8 @@ class MonitoringMiddleware:
                 # The endpoint's name, since a label that holds the path would be unbounded and hold ids.
                 endpoint = getattr(scope.get("endpoint"), "__name__", "none")
                 self._metrics.record_request(endpoint, status, time.perf_counter() - start_time)
+                if status == 413:
+                    logger.warning("refused a request whose body is too large")
             await send(message)
 
         try:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from listrec_jax._internal.logs import logger
+from listrec_jax._internal.paths import to_local_path
 from listrec_jax._internal.plugins import load_plugins
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.http.access import TOKEN_VARIABLE, AccessPolicy, format_host
@@ -34,6 +35,7 @@ _UVICORN_OPTIONS: dict[str, Any] = {
     "server_header": False,
     "lifespan": "on",
     "ws": "none",
+    "http": "listrec_jax.serving.http.protocol:LimitedProtocol",
     "timeout_graceful_shutdown": SHUTDOWN_TIMEOUT_SECONDS,
     "timeout_worker_healthcheck": 60,  # Loading a large model can hold the interpreter for seconds.
 }
@@ -45,6 +47,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     workers: int = 1,
+    keep_alive: int = 75,
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> None:
     """Serves a run or a live directory over HTTP, and returns after SIGINT or SIGTERM.
@@ -57,22 +60,24 @@ def serve(
         port: The port to bind. With 0 the system selects one, which is logged.
         workers: The number of processes. With more than one, call this in the main thread, under
             `if __name__ == "__main__"`.
+        keep_alive: The seconds for which an idle connection stays open. A proxy's timeout must be shorter.
         plugins: Python files that register a model. Each worker executes them.
     """
-    _check_arguments(port, workers)
+    _check_arguments(port, workers, keep_alive)
+    options = _UVICORN_OPTIONS | {"workers": workers, "timeout_keep_alive": keep_alive}
     family, socket_type, protocol, _, address = _resolve_address(host, port)
     policy = AccessPolicy.from_address(str(address[0]), os.environ.get(TOKEN_VARIABLE))
-    worker = _Worker(Path(workdir).expanduser().absolute(), policy, tuple(map(Path, plugins)))
+    worker = _Worker(to_local_path(workdir, "workdir").absolute(), policy, tuple(map(Path, plugins)))
     app = worker.create_app()  # Reports a mistake once, before any process starts.
     with socket.socket(family, socket_type, protocol) as listener:
         _bind_listener(listener, address)
         bound_address, bound_port = listener.getsockname()[:2]
         logger.info("serving %s on http://%s:%d", workdir, format_host(bound_address), bound_port)
         if workers == 1:
-            _run_in_process(app, listener)
+            _run_in_process(app, listener, options)
         else:
             del app
-            _run_workers(worker, workers, listener)
+            _run_workers(worker, listener, options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,15 +107,18 @@ class _Worker:
             sys.exit(f"error: {error}")
 
 
-def _check_arguments(port: int, workers: int) -> None:
+def _check_arguments(port: int, workers: int, keep_alive: int) -> None:
     if missing := [
-        name for name in ("fastapi", "uvicorn", "prometheus_client") if not importlib.util.find_spec(name)
+        name
+        for name in ("fastapi", "httptools", "uvicorn", "prometheus_client")
+        if not importlib.util.find_spec(name)
     ]:
         raise ListrecError(f"serving needs {', '.join(missing)}: install the extra `listrec-jax[serve]`")
     if not (isinstance(port, int) and 0 <= port <= _MAX_PORT):
         raise ListrecError(f"`port` must be an integer from 0 to {_MAX_PORT}, got {port!r}")
-    if not (isinstance(workers, int) and workers >= 1):
-        raise ListrecError(f"`workers` must be an integer of at least 1, got {workers!r}")
+    for name, value in (("workers", workers), ("keep_alive", keep_alive)):
+        if not (isinstance(value, int) and value >= 1):
+            raise ListrecError(f"`{name}` must be an integer of at least 1, got {value!r}")
 
 
 def _resolve_address(host: str, port: int) -> tuple[int, int, int, str, tuple[Any, ...]]:
@@ -133,26 +141,31 @@ def _bind_listener(listener: socket.socket, address: tuple[Any, ...]) -> None:
         raise ListrecError(f"cannot listen on {address[0]} port {address[1]}: {error.strerror}") from error
 
 
-def _run_in_process(app: "fastapi.FastAPI", listener: socket.socket) -> None:
+def _run_in_process(app: "fastapi.FastAPI", listener: socket.socket, options: dict[str, Any]) -> None:
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(app, workers=1, **_UVICORN_OPTIONS))
+    server = uvicorn.Server(uvicorn.Config(app, **options))
     # uvicorn raises the signal again after its shutdown. With this handler, that has no further effect.
     with _handle_signals([signal.SIGINT, signal.SIGTERM], server.handle_exit):
         server.run([listener])
 
 
-def _run_workers(worker: _Worker, worker_count: int, listener: socket.socket) -> None:
+def _run_workers(worker: _Worker, listener: socket.socket, options: dict[str, Any]) -> None:
     import uvicorn
     from uvicorn.supervisors import multiprocess
 
-    config = uvicorn.Config(worker.start_process, factory=True, workers=worker_count, **_UVICORN_OPTIONS)
+    class Supervisor(multiprocess.Multiprocess):
+        def terminate_all(self) -> None:
+            listener.close()  # While it is open, the system accepts connections that no worker will answer.
+            super().terminate_all()
+
+    config = uvicorn.Config(worker.start_process, factory=True, **options)
     with (
         tempfile.TemporaryDirectory(prefix="listrec-metrics-") as metrics_directory,
         _set_environment_variable(_METRICS_VARIABLE, metrics_directory),
         _handle_signals(multiprocess.SIGNALS, signal.SIG_DFL),  # The supervisor does not remove its handlers.
     ):
-        multiprocess.Multiprocess(config, [listener]).run()
+        Supervisor(config, [listener]).run()
 
 
 def _terminate_with_parent() -> None:

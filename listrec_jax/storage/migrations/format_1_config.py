@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from listrec_jax.data.dataset import ITEM_TIMES_DIGEST
 from listrec_jax.storage import files
 from listrec_jax.storage.files import JsonObject
 
@@ -15,6 +16,12 @@ def read_defaults(model_name: str) -> JsonObject:
 
 def is_format_1(saved_settings: JsonObject) -> bool:
     return "data.min_rating" not in saved_settings
+
+
+def list_unread_digests(saved_settings: JsonObject) -> list[str]:
+    """Returns the keys of `Dataset.fingerprint` for the columns that the run's release did not read."""
+    names = [] if "data.escape" in saved_settings else [ITEM_TIMES_DIGEST]
+    return [*names, "descriptions"] if is_format_1(saved_settings) else names
 
 
 def upgrade_saved_settings(saved_settings: JsonObject, path: Path) -> JsonObject:

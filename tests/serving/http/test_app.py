@@ -1,19 +1,25 @@
 """The application, called in this process."""
 
+import functools
 import importlib.util
 import inspect
 import json
 import re
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import hypothesis
 import pytest
+import support
 from fastapi.testclient import TestClient
 from hypothesis import strategies
 from prometheus_client.parser import text_string_to_metric_families
 from tiny_runs import FIRST_IDS, get_served_ids
 
 import listrec_jax as listrec
+from listrec_jax.serving import edits
 from listrec_jax.serving.http import bodies, responses
 from listrec_jax.serving.http.access import AccessPolicy
 from listrec_jax.serving.http.app import create_app
@@ -291,3 +297,101 @@ def test_damaged_edit_store_gets_503(run, client):
     assert client.get("/healthz").status_code == 503
     assert client.post("/v1/recommend", json={}).status_code == 503
     assert client.delete("/v1/lists/a", headers=AUTHORIZED).status_code == 503
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"items": []}, {"items": ["unknown"]}, {"title": 5}, {"title": "x" * 5000}, {"unknown": 1}]
+)
+def test_put_that_restricts_is_never_refused(client, run, fields):
+    before = run.lists
+    response = client.put("/v1/lists/a", json={"recommendable": False} | fields, headers=AUTHORIZED)
+    assert response.status_code == 204
+    assert run.lists.equals(before.assign(recommendable=(before.list_id != "a").to_numpy(bool)))
+
+
+def test_put_edits_any_subset_of_fields(client, run):
+    assert client.put("/v1/lists/a", json={"title": "New"}, headers=AUTHORIZED).status_code == 204
+    assert run.lists.query("list_id == 'a'")[["title", "item_count"]].values.tolist() == [["New", 3]]
+    for body in ({}, {"title": "x" * 10**5}):
+        assert client.put("/v1/lists/a", json=body, headers=AUTHORIZED).status_code == 422
+
+
+@pytest.mark.parametrize("path", ["a/", "/a"])
+def test_path_that_is_nearly_a_known_id_is_an_error(client, path):
+    replies = [
+        client.delete(f"/v1/lists/{path}", headers=AUTHORIZED),
+        client.delete(f"/v1/withdrawals/{path}", headers=AUTHORIZED),
+        client.put(f"/v1/lists/{path}", json={"recommendable": False}, headers=AUTHORIZED),
+    ]
+    assert all(reply.status_code == 422 and "resembles 'a'" in reply.text for reply in replies)
+
+
+def test_results_repeat_no_unbounded_text(tmp_path):
+    tables = {
+        "list_items": {"list_id": ["a"], "item_id": ["x"]},
+        "user_items": {"user_id": ["ann"], "item_id": ["x"]},
+    }
+    run = support.train_run(
+        "glb", listrec.from_frames(**tables, lists={"list_id": ["a"], "title": "é" * 10**6}), tmp_path
+    )
+    client = make_client(run)
+    assert client.post("/v1/recommend", json={}).json()["results"][0]["title"] == "é" * 1000
+    assert client.post("/v1/recommend", json={"users": "u" * 10**5, "fallback": True}).status_code == 422
+
+
+@pytest.mark.parametrize(("address", "is_declared"), [("127.0.0.1", False), ("192.0.2.1", True)])
+def test_schema_declares_the_token_that_reads_need(run, address, is_declared):
+    schema = make_client(run, address).get("/openapi.json", headers=AUTHORIZED).json()
+    assert (schema.get("security") == [{"HTTPBearer": []}]) == is_declared
+
+
+def test_large_body_logs_one_line_and_is_counted(client, caplog):
+    assert client.post("/v1/recommend", content=b" " * 2**21, headers=JSON_TYPE).status_code == 413
+    assert [record.message for record in caplog.records if record.name == "listrec"] == [
+        "refused a request whose body is too large"
+    ]
+    assert 'status="413"' in client.get("/metrics").text
+
+
+@pytest.mark.parametrize("task", ["recommend_items", "complete_lists", "predict_ratings"])
+def test_tasks_on_items_warm_up_and_take_restrictions_of_lists(tmp_path, caplog, task):
+    tables = {
+        "list_items": {"list_id": [*"aab"], "item_id": [*"xyy"]},
+        "user_items": {"user_id": ["ann", "bob"], "item_id": [*"xy"], "rating": 3},
+    }
+    run = support.train_run("list_knn", listrec.from_frames(**tables), tmp_path, task=task)
+    with mock.patch.object(run, "recommend", wraps=run.recommend) as recommend:
+        client = make_client(run)
+    assert recommend.call_count == 1 and "warming up" not in caplog.text
+    assert client.put("/v1/lists/a", json={"recommendable": False}, headers=AUTHORIZED).status_code == 204
+    assert client.delete("/v1/lists/b", headers=AUTHORIZED).status_code == 204
+    assert run.lists.is_private.all()
+    assert client.delete("/v1/withdrawals/b?kind=list", headers=AUTHORIZED).status_code == 204
+    if task == "predict_ratings":
+        reply = client.post("/v1/predict", json={"pairs": [{"user_id": "zed", "item_id": "x"}]})
+        assert reply.json()["skipped"] == {"user_id": 1}
+    else:
+        assert run.lists.is_private.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("is_own_edit", [True, False])
+def test_event_loop_goes_on_while_an_edit_is_applied(run, monkeypatch, is_own_edit):
+    has_started, may_finish, edit_lists = threading.Event(), threading.Event(), edits._edit_lists
+
+    def wait_and_edit(*arguments):
+        has_started.set()
+        assert may_finish.wait(60)
+        return edit_lists(*arguments)
+
+    client, other_run = make_client(run), listrec.load(run.workdir)
+    if not is_own_edit:
+        other_run.add_lists({"x": ["1"]})
+    monkeypatch.setattr(edits, "_edit_lists", wait_and_edit)
+    with client, ThreadPoolExecutor(2) as pool:
+        read_results = functools.partial(client.post, "/v1/recommend", json={"users": "ann"})
+        write_list = functools.partial(client.put, "/v1/lists/x", json={"items": ["1"]}, headers=AUTHORIZED)
+        waiting = pool.submit(write_list if is_own_edit else read_results)
+        assert has_started.wait(60)
+        assert (read_results() if is_own_edit else client.get("/metrics")).status_code == 200
+        may_finish.set()
+        assert waiting.result().is_success and '"x"' in read_results().text

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import signal
 import socket
 import threading
@@ -30,9 +31,9 @@ def live(make_tiny_run, tmp_path):
 
 
 @contextlib.contextmanager
-def start_server(workdir, *flags):
+def start_server(workdir, *flags, program=("-m", "listrec_jax.cli")):
     """Yields the process and a client that opens a connection for each request, so it reaches any worker."""
-    arguments = "-m", "listrec_jax.cli", "serve", f"--workdir={workdir}", "--port=0", *flags
+    arguments = *program, "serve", f"--workdir={workdir}", "--port=0", *flags
     with support.run_python(
         *arguments, wait=False, LISTREC_TOKEN="secret", TMPDIR=str(workdir.parent)
     ) as process:
@@ -147,3 +148,73 @@ def test_damaged_run_sigkill_and_graceful_shutdown(live, make_tiny_run, monkeypa
             connection.sendall(b"{}")
             assert b"HTTP/1.1 200" in reader.read()
         assert (process.communicate(timeout=TIMEOUT_SECONDS), process.returncode) == (("", ""), 0)
+
+
+LIMITED_SERVER = """
+import resource, sys
+from listrec_jax.cli import main
+from listrec_jax.serving.http import protocol
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+protocol.REQUEST_TIMEOUT_SECONDS = 2
+main(sys.argv[1:])
+"""
+HEALTH_REQUEST = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
+PARTIAL_POST = (
+    b"POST /v1/recommend HTTP/1.1\r\nHost: localhost\r\n"
+    b"Content-Type: application/json\r\nContent-Length: 2\r\n\r\n{"
+)
+
+
+def open_connection(client, data=b""):
+    connection = socket.create_connection(("127.0.0.1", client.base_url.port), TIMEOUT_SECONDS)
+    connection.sendall(data)
+    return connection
+
+
+def read_until_closed(connection):
+    with connection, contextlib.suppress(ConnectionError):
+        return b"".join(iter(lambda: connection.recv(2**16), b""))
+    return b""
+
+
+def test_idle_partial_and_oversized_requests_hold_nothing(live):
+    with start_server(live, program=("-c", LIMITED_SERVER)) as (_, client):
+        client.get("/healthz").raise_for_status()
+        for data in (b"", HEALTH_REQUEST[:20], PARTIAL_POST, HEALTH_REQUEST):
+            connections = [open_connection(client, data) for _ in range(260)]
+            client.get("/healthz").raise_for_status()
+            for connection in connections:
+                if data == HEALTH_REQUEST:
+                    connection.close()
+                else:
+                    assert read_until_closed(connection) == b""
+        with open_connection(client, HEALTH_REQUEST) as connection:
+            time.sleep(5.5)  # Longer than the request timeout, and than uvicorn's default keep-alive.
+            connection.sendall(HEALTH_REQUEST[:-2] + b"Connection: close\r\n\r\n")
+            assert read_until_closed(connection).count(b"HTTP/1.1 200") == 2
+        with (
+            pytest.raises(ConnectionError),
+            open_connection(client, HEALTH_REQUEST[:-2] + b"X: ") as connection,
+        ):
+            connection.sendall(b"x" * 40 * 2**20)
+
+
+def test_workers_recreate_their_metrics_and_refuse_connections_after_sigterm(live):
+    with start_server(live, "--workers=2") as (process, client):
+        request_list_ids(client)
+        (metrics_directory,) = live.parent.glob("listrec-metrics-*")
+        shutil.rmtree(metrics_directory, ignore_errors=True)
+        request_list_ids(client)
+        assert read_metric(client, "listrec_requests_total", endpoint="recommend", status="200") == 1
+        wait_until(
+            lambda: len(list(metrics_directory.glob("counter_*"))) == 2 or not request_list_ids(client)
+        )
+
+        connection = open_connection(client, HEALTH_REQUEST)
+        connection.recv(2**16)
+        connection.sendall(PARTIAL_POST)
+        process.send_signal(signal.SIGTERM)
+        wait_until(lambda: is_refusing_connections(client))
+        connection.sendall(b"}")
+        assert b'"results"' in read_until_closed(connection)

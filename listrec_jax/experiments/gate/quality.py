@@ -1,6 +1,6 @@
-"""The checks that a candidate run must pass to replace the live one."""
+"""Compares the test results of a candidate with those of the live model and of the baseline."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -11,23 +11,18 @@ from listrec_jax.data.dataset import Pairs
 from listrec_jax.data.interactions import Histories
 from listrec_jax.data.tasks import PREDICT_RATINGS, Task
 from listrec_jax.evaluation import metrics
-from listrec_jax.evaluation.significance import compute_paired_p_value
+from listrec_jax.evaluation.significance import compute_paired_p_value, compute_signed_rank_test
+from listrec_jax.experiments.gate.check import Check
+from listrec_jax.experiments.gate.retest import MIN_USER_COUNT, retest_on_new_pairs
 from listrec_jax.experiments.stored_ranker import make_stored_ranker
 from listrec_jax.experiments.unseen_pairs import MatchedRun
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX
 from listrec_jax.storage.artifact import ModelArtifact
-from listrec_jax.storage.finished_run import FinishedRun, RankingHoldout, RatingHoldout
+from listrec_jax.storage.finished_run import FinishedRun, Holdout, RankingHoldout, RatingHoldout
 
 CUTOFF = 10  # The stored rankings are at least twice as long, which leaves room to remove lists from them.
-MIN_USER_COUNT = 20  # With fewer, a t-test on a metric that is mostly zero is unreliable.
 LIVE_MODEL, POPULARITY, BIASES = "live model", "popularity", "biases"
-
-
-class Check(NamedTuple):
-    name: str
-    result: Literal["passed", "failed", "skipped"]
-    details: str
 
 
 class _TestSet(NamedTuple):
@@ -43,66 +38,49 @@ class _TestSet(NamedTuple):
         return f"{self.ground_truth.nnz:,} pairs of {len(self.rows):,} {self.task.query}s"
 
 
-def count_entities(artifact: ModelArtifact, is_deleted: np.ndarray) -> dict[str, int]:
-    """Returns the sizes that a truncated table reduces. `is_deleted` is [lists]."""
-    catalog, data = artifact.catalog, artifact.data
-    is_recommendable = catalog.recommendable & ~is_deleted & (data.list_lengths > 0)
-    task = catalog.task
-    counts = {
-        f"recommendable {task.target}s": int(is_recommendable.sum()),
-        f"{task.query}s": len(catalog.users),
-        f"{task.pair_table} rows": data.follows.nnz + artifact.unseen_lists.nnz,
-    }
-    if task.query == "list":
-        return counts
-    item_feature_count = len(catalog.lists) if task.target == "item" else 0  # Each item is its own feature.
-    return counts | {
-        f"{task.feature}s": len(catalog.items) - item_feature_count,
-        "list_items rows": data.item_positions.nnz - item_feature_count,
-        f"{task.feature_table} rows": data.consumed.nnz + artifact.unseen_items.nnz,
-    }
-
-
-def check_shrinkage(counts: dict[str, int], live_counts: dict[str, int], max_shrinkage: float) -> Check:
-    """Fails if one of `counts` is below the live model's by more than the fraction `max_shrinkage`."""
-
-    def describe_change(name: str) -> str:
-        return f"{name} {live_counts[name]:,} -> {counts[name]:,}"
-
-    shrunken_names = [name for name in counts if counts[name] < (1 - max_shrinkage) * live_counts[name]]
-    if not shrunken_names:
-        return Check("catalog size", "passed", describe_change(next(iter(counts))))
-    changes = ", ".join(map(describe_change, shrunken_names))
-    return Check(
-        "catalog size", "failed", f"{changes}: a loss of more than max_shrinkage ({max_shrinkage:g})"
-    )
-
-
 def check_quality(
-    candidate: FinishedRun, live: FinishedRun | None, *, is_deleted: np.ndarray, significance: float
+    candidate: FinishedRun, live: MatchedRun | None, *, is_hidden: np.ndarray, significance: float
 ) -> list[Check]:
     """Compares the candidate's test results with those of the live model, if any, and of the baseline.
 
     Both comparisons use the test pairs that the live model has not seen. If those are too few, the comparison
     with the baseline uses all test pairs.
     """
-    holdout, artifact = candidate.record.holdout, candidate.artifact
+    artifact = candidate.artifact
+    checks = _check_holdout(artifact, candidate.record.holdout, live, is_hidden, significance)
+    if (
+        live is not None
+        and checks[0].result != "passed"
+        and (holdout := retest_on_new_pairs(candidate, live))
+    ):
+        check = _check_holdout(artifact, holdout, live, is_hidden, significance)[0]
+        if check.result != "skipped":
+            checks[0] = check._replace(details=f"{check.details}, after a fit without the new pairs")
+    return checks
+
+
+def _check_holdout(
+    artifact: ModelArtifact,
+    holdout: Holdout | None,
+    live: MatchedRun | None,
+    is_hidden: np.ndarray,
+    significance: float,
+) -> list[Check]:
     if holdout is None:
         details = f"too few unseen pairs: the run has no test results (split: {artifact.metrics['split']})"
         baseline = BIASES if artifact.catalog.task is PREDICT_RATINGS else POPULARITY
         return [Check(name, "skipped", details) for name in ([LIVE_MODEL] if live else []) + [baseline]]
-    matched = None if live is None else MatchedRun(live, artifact.catalog)
     if isinstance(holdout, RatingHoldout):
-        return _check_ratings(holdout, matched, significance)
+        return _check_ratings(holdout, live, significance)
 
-    checks, test_set = [], _select_test_set(artifact, holdout, is_deleted)
-    if matched is not None:
-        unseen_set = _select_test_set(artifact, holdout, is_deleted, matched)
+    checks, test_set = [], _select_test_set(artifact, holdout, is_hidden)
+    if live is not None:
+        unseen_set = _select_test_set(artifact, holdout, is_hidden, live)
         if len(unseen_set.rows) < MIN_USER_COUNT:
             checks.append(_skip_comparison(LIVE_MODEL, unseen_set.description, test_set.task))
         else:
             test_set = unseen_set
-            live_ranking = _rank_with_live_model(matched, holdout, test_set)
+            live_ranking = _rank_with_live_model(live, holdout, test_set)
             checks.append(_compare_rankings(LIVE_MODEL, live_ranking, holdout, test_set, significance))
     if len(test_set.rows) < MIN_USER_COUNT:
         return [*checks, _skip_comparison(POPULARITY, test_set.description, test_set.task)]
@@ -111,7 +89,7 @@ def check_quality(
 
 
 def _select_test_set(
-    artifact: ModelArtifact, holdout: RankingHoldout, is_deleted: np.ndarray, live: MatchedRun | None = None
+    artifact: ModelArtifact, holdout: RankingHoldout, is_hidden: np.ndarray, live: MatchedRun | None = None
 ) -> _TestSet:
     """Returns the test pairs that `live` has not seen. Every other list that a user follows is masked.
 
@@ -124,7 +102,7 @@ def _select_test_set(
         held_out = live.select_unseen_pairs(held_out, data.list_items, are_items=holdout.holds_out_items)
     if holdout.holds_out_items:
         held_out = splits.derive_ground_truth(held_out, data, artifact.disliked_lists)
-    candidate_mask = holdout.candidate_mask & ~is_deleted
+    candidate_mask = holdout.candidate_mask & ~is_hidden
     ground_truth = csr.filter_entries(held_out, candidate_mask[held_out.indices])[holdout.users]
     rows = np.flatnonzero(csr.count_per_row(ground_truth))
     excluded = csr.remove_entries(followed[holdout.users[rows]], ground_truth[rows])
@@ -167,7 +145,10 @@ def _check_ratings(holdout: RatingHoldout, live: MatchedRun | None, significance
 def _compare_ratings(
     name: str, other_ratings: np.ndarray, holdout: RatingHoldout, rows: np.ndarray, significance: float
 ) -> Check:
-    """Tests each user's sum of squared errors on `rows`, since one user's errors are not independent."""
+    """Tests each user's sum of squared errors on `rows`, since one user's errors are not independent.
+
+    The test is on ranks: one huge error would inflate the variance of a t-test, and hide every other.
+    """
     users, user_rows = np.unique(holdout.users[rows], return_inverse=True)
     description = f"{len(rows):,} ratings of {len(users):,} users"
     if len(users) < MIN_USER_COUNT:
@@ -177,8 +158,8 @@ def _compare_ratings(
         for predictions in (holdout.model_ratings[rows], other_ratings)
     ]
     candidate_rmse, other_rmse = np.sqrt(np.sum(error_sums, axis=1) / len(rows))
-    p_value = compute_paired_p_value(*error_sums)
-    is_worse = candidate_rmse > other_rmse and p_value < significance
+    statistic, p_value = compute_signed_rank_test(error_sums[0] - error_sums[1])
+    is_worse = statistic > 0 and p_value < significance
     details = f"rmse {candidate_rmse:.4f} against {other_rmse:.4f}, p = {p_value:.2g}, on {description}"
     return Check(name, "failed" if is_worse else "passed", details)
 

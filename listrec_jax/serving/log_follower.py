@@ -1,0 +1,96 @@
+"""Keeps the snapshot of one model up to date with the log."""
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from listrec_jax._internal.logs import logger
+from listrec_jax.errors import ListrecError
+from listrec_jax.serving import edits
+from listrec_jax.serving.snapshot import Snapshot
+from listrec_jax.storage.artifact import ModelArtifact
+from listrec_jax.storage.log.entries import RESTRICTING_JSON, Entry, LogState, ModelVersion, Source
+from listrec_jax.storage.log_store import Cursor, LogStore
+
+
+class Trial(NamedTuple):
+    """The effect of entries that are not committed yet."""
+
+    entries: Sequence[Entry]
+    base: Snapshot
+    snapshot: Snapshot
+    errors: dict[str, ListrecError]  # By list id, why the model cannot use the list's edited items.
+
+
+class LogFollower:
+    """Applies only the entries after its cursor. It is thread-safe, and a current snapshot needs no lock."""
+
+    def __init__(
+        self, trained: ModelArtifact, version: int, store: LogStore, known: Sequence[Entry] = ()
+    ) -> None:
+        """Reads the whole log. `known` entries apply as well, even if the log lacks them."""
+        self.store, self.version = store, ModelVersion(version, trained.export)
+        self.state = LogState()  # Iterate over it only with `lock`.
+        self.snapshot = Snapshot.from_artifact(trained)
+        self.lock = threading.RLock()
+        entries, self._cursor = store.read_new_entries(Cursor())
+        self.apply_entries([*known, *entries])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        with self.lock:
+            return type(self), (
+                self.snapshot.trained,
+                self.version.number,
+                self.store,
+                self.state.list_entries(),
+            )
+
+    @property
+    def is_current(self) -> bool:
+        """Whether `snapshot` certainly reflects every stored entry."""
+        return self.store.is_unchanged(self._cursor)
+
+    def refresh_snapshot(self) -> Snapshot:
+        """Returns the snapshot with every entry that was stored before the call."""
+        if not self.is_current:
+            with self.lock:
+                entries, cursor = self.store.read_new_entries(self._cursor)
+                self.apply_entries(entries)
+                self._cursor = cursor
+        return self.snapshot
+
+    def try_entries(self, entries: Sequence[Entry]) -> Trial:
+        """Computes the effect of `entries`, while requests go on."""
+        with self.lock:
+            base, changes = self.snapshot, self.state.find_changes(entries)
+            previous = LogState({subject: self.state[subject] for subject in changes})
+        return Trial(entries, base, *edits.apply_changes(base, self.version, previous, changes))
+
+    def commit_trial(self, trial: Trial) -> None:
+        """Stores the entries that are not local, and applies all. If it raises, nothing has changed."""
+        with self.lock:
+            self.store.append_entries([entry for entry in trial.entries if entry.source != Source.LOCAL_EDIT])
+            if self.snapshot is trial.base:
+                self.state.update(self.state.find_changes(trial.entries))
+                self.snapshot = trial.snapshot
+            else:
+                self.apply_entries(trial.entries)
+
+    def list_retained_entries(self) -> list[Entry]:
+        """Returns what outlasts the model: local edits, and restrictions, which a replaced file may lack."""
+        with self.lock:
+            entries = self.state.list_entries()
+        return [
+            entry for entry in entries if entry.source == Source.LOCAL_EDIT or entry.field in RESTRICTING_JSON
+        ]
+
+    def apply_entries(self, entries: Sequence[Entry]) -> None:
+        """Applies `entries` without storing them. The caller holds `lock`, or the only reference."""
+        if not (changes := self.state.find_changes(entries)):
+            return
+        snapshot, errors = edits.apply_changes(self.snapshot, self.version, self.state, changes)
+        self.state.update(changes)
+        self.snapshot = snapshot
+        if errors:
+            first_error = next(iter(errors.values()))
+            logger.warning("skipped the edited items of %d lists, for example: %s", len(errors), first_error)
