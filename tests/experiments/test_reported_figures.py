@@ -29,7 +29,7 @@ def make_leaking_tables(leak):
     return {"list_items": list_items, "user_items": user_items, "user_lists": user_lists}
 
 
-def name_splits(follows, kind):
+def assign_splits(follows, kind):
     fractions = {
         "by user": follows.groupby("user_id").timestamp.rank(pct=True),
         "at random": np.random.default_rng(0).random(len(follows)),
@@ -43,7 +43,7 @@ def name_splits(follows, kind):
 def test_no_table_has_rows_from_after_the_cut(tmp_path, leak, kind):
     tables = make_leaking_tables(leak)
     if kind != "automatic":
-        tables["user_lists"]["split"] = name_splits(tables["user_lists"], kind)
+        tables["user_lists"]["split"] = assign_splits(tables["user_lists"], kind)
     run = support.train_run("pif", listrec.from_frames(**tables), tmp_path)
     for split_name in ("validation", "test"):
         assert run.metrics[split_name]["recall@10"] < 0.12  # Chance is 0.05, and the leak gives 1.

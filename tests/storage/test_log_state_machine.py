@@ -96,14 +96,14 @@ class NightlyOperation(RuleBasedStateMachine):
         if self.restrictions.get(key, step) < step:
             del self.restrictions[key]
 
-    def see_private_rows(self, export):
+    def record_private_rows(self, export):
         for subject, (_, flag) in export.rows.items():
             if flag is False:
                 self.add_restriction((subject, "private"), export.step)
 
-    def see_published_tables(self, export):
+    def record_published_tables(self, export):
         previous = self.versions[-1]
-        self.see_private_rows(export)
+        self.record_private_rows(export)
         for subject in SUBJECTS:
             title, flag = export.rows.get(subject, (None, None))
             if subject in export.rows:
@@ -172,7 +172,7 @@ class NightlyOperation(RuleBasedStateMachine):
         )
         listrec.publish(workdir, to=self.live, force=True)
         self.possibly_hidden |= set(run.inherited)
-        self.see_published_tables(run.export)
+        self.record_published_tables(run.export)
 
     @rule(export=exports, is_update=st.booleans())
     def run_night(self, export, is_update):
@@ -187,7 +187,7 @@ class NightlyOperation(RuleBasedStateMachine):
         ):
             listrec.publish(run.workdir, to=self.live)
         self.possibly_hidden |= set(run.inherited)
-        self.see_private_rows(run.export)
+        self.record_private_rows(run.export)
 
     @precondition(lambda self: len(self.versions) > 1)
     @rule()

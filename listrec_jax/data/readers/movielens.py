@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from listrec_jax.data.categories import VALUE_SEPARATOR
 from listrec_jax.data.readers import delimited
-from listrec_jax.data.readers.columns import ColumnSpec
+from listrec_jax.data.readers.columns import ColumnSpec, normalize_name
 from listrec_jax.data.table import Table
 from listrec_jax.errors import ListrecError
 
@@ -26,7 +26,9 @@ def find_ratings(path: Path) -> Path | None:
     for file in [path / name for name in _ITEM_FILENAMES] if path.is_dir() else [path]:
         if file.name not in _ITEM_FILENAMES or not file.is_file():
             continue
-        if file.suffix != ".csv" or "movieId" in delimited.read_header(file, ColumnSpec(["movieId"])):
+        if file.suffix != ".csv":
+            return file
+        if "movieid" in map(normalize_name, delimited.read_header(file, ColumnSpec(["movieId"]))):
             return file
     return None
 

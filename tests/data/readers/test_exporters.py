@@ -134,6 +134,10 @@ MOVIELENS = {
         "movies.csv": 'movieId,title,genres\n10,"Misérables, Les (1995)",Comedy|Drama\n',
         "tags.csv": "userId,movieId,tag,timestamp\n",
     },
+    "other spelling": {
+        "ratings.csv": "USER ID;MOVIE ID;Rating;Timestamp\n1;10;4;881250949\n2;20;3;881250950\n",
+        "movies.csv": "movie_id;title;genres\n10;Misérables, Les (1995);Comedy|Drama\n",
+    },
 }
 
 
