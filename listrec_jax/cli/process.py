@@ -25,7 +25,6 @@ _SIGNAL_STATUS_BASE = 128  # A shell reports a process that signal n ended as 12
 _BROKEN_PIPE_STATUS = _SIGNAL_STATUS_BASE + 13
 _RESUME_HINT = "the same command with the same --workdir resumes"
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|bad_alloc")
-_SWITCH_INTERVAL_SECONDS = 0.0005  # How long a thread that returns from XLA may wait for the GIL.
 _GC_ALLOCATION_COUNT = 50_000  # Between collections. Tracing and lazy imports also create little garbage.
 _MALLOC_OPTIONS = {  # By their numbers in malloc.h.
     -1: 2**30,  # M_TRIM_THRESHOLD
@@ -71,7 +70,6 @@ def prepare_imports() -> Iterator[None]:
     """Configures the process for JAX. The body imports the heavy libraries."""
     compilation_cache.enable_cache()
     _retain_freed_memory()
-    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     # OpenBLAS's threads spin for 2ⁿ cycles after a call. With its default n, they delay our own threads.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
     atexit.register(gc.freeze)  # Collecting the libraries at exit would take half a second.

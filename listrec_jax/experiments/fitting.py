@@ -4,7 +4,6 @@ import collections
 import functools
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,24 +12,20 @@ from tqdm import tqdm
 
 from listrec_jax._internal import parallel
 from listrec_jax.data.dataset import Catalog
-from listrec_jax.data.interactions import Feedback
 from listrec_jax.data.splits import Split
 from listrec_jax.data.tasks import PREDICT_RATINGS
 from listrec_jax.errors import make_unknown_name_error
 from listrec_jax.evaluation.evaluator import EvaluationResult, Evaluator, Ranker
 from listrec_jax.evaluation.metric_registry import is_lower_better
 from listrec_jax.evaluation.ratings import RatingEvaluator
-from listrec_jax.models.base import Model, RoundInfo
+from listrec_jax.models.base import Model
 from listrec_jax.models.calibration import CalibratedModel
 from listrec_jax.models.hyperparameters import ModelConfig
 from listrec_jax.models.popularity import Glb
 from listrec_jax.models.ratings.base import RatingModel
 from listrec_jax.serving.fallback import rank_with_fallback
-from listrec_jax.training.loop import Advance, TrainState, Validation, iterate_rounds
+from listrec_jax.training.loop import TrainState, Validation, iterate_rounds
 from listrec_jax.types import Key, PyTree
-
-MAX_PRECOMPILED_CELLS = 2**26  # A larger validation takes longer than the compilation that it would overlap.
-MAX_OVERLAPPED_PAIRS = 10_000_000  # With more, validating during a round would raise the peak memory.
 
 
 def make_ranker(model: Model, state: PyTree) -> Ranker:
@@ -79,19 +74,13 @@ def run_rounds(
     progress_bar = tqdm(
         total=max_rounds, initial=train_state.round, desc=model.name, unit="round", leave=False, disable=None
     )
-    # Programs that run on several devices must not be launched from two threads.
-    can_overlap = model.accepts_device_state and jax.device_count() == 1
-    advance: Advance = model.advance
-    if can_overlap and evaluator and validation and not train_state.round:
-        advance = _overlap_first_round(model, evaluator)
     rounds = iterate_rounds(
         _make_key(config),
         train_state,
-        advance,
+        model.advance,
         max_rounds=max_rounds,
         validation=validation,
         strip_optimizer_state=model.strip_optimizer_state,
-        overlap_rounds=can_overlap and _count_pairs(model.data) <= MAX_OVERLAPPED_PAIRS,
     )
     with progress_bar:
         for train_state in rounds:  # Rebinding the name frees the initial state.
@@ -101,29 +90,6 @@ def run_rounds(
                 )
             progress_bar.update()
             yield train_state
-
-
-def _count_pairs(data: Feedback) -> int:
-    return data.follows.nnz + data.consumed.nnz + data.item_positions.nnz
-
-
-def _overlap_first_round(model: Model, evaluator: Evaluator) -> Advance:
-    """Returns `model.advance`. While its first call compiles, another core compiles the validation."""
-    user_count, list_count = evaluator.select_users("validation").ground_truth.shape
-    is_pending = user_count * list_count <= MAX_PRECOMPILED_CELLS
-
-    def advance_state(key: Key, state: PyTree) -> tuple[PyTree, RoundInfo]:
-        nonlocal is_pending
-        device_state = model.copy_state_to_device(state) if is_pending else None
-        is_pending = False
-        if device_state is None:
-            return model.advance(key, state)
-        ranker = make_ranker(model, device_state)
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(evaluator.evaluate_ranker, ranker, "validation")
-            return model.advance(key, state)
-
-    return advance_state
 
 
 def run_all_rounds(model: Model, config: ConfigDict, evaluator: Evaluator) -> TrainState:
@@ -152,13 +118,12 @@ def _make_validation(model: Model, config: ConfigDict, evaluator: Evaluator) -> 
 
 
 def _make_calibrator(model: Model, evaluator: Evaluator) -> Callable[[PyTree, TrainState], PyTree]:
-    """Returns a function that calibrates in rounds 1, 2, 4, 8, …, and keeps the last result in between."""
+    """Returns a function that calibrates in rounds 1, 2, 4, 8, …. `advance` keeps the last result."""
     if not isinstance(model, CalibratedModel):
         return lambda state, _: state
     histories, mask, ground_truth, _ = evaluator.select_users("validation")
 
     def calibrate_state(state: PyTree, previous: TrainState) -> PyTree:
-        state = model.copy_calibration(state, previous.state)
         is_due = (previous.round + 1).bit_count() == 1
         return model.calibrate_state(state, histories, mask, ground_truth) if is_due else state
 

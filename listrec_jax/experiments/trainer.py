@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 from ml_collections import ConfigDict
 
@@ -32,27 +31,43 @@ from listrec_jax.training.loop import TrainState
 from listrec_jax.types import PyTree
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
+class _Progress:
+    """What a stage starts from. It has no state of an earlier stage, whose memory is therefore freed."""
+
+    metrics: JsonObject | None = None  # Of the finished stages. The test adds the key "refit".
+    calibration: PyTree = None  # Chosen on validation.
+    resumed_state: TrainState | None = None  # From a checkpoint of this stage.
+    final_state: PyTree = None  # Set by the last stage.
+
+
+class _Fit(NamedTuple):
+    model: Model
+    train_state: TrainState
+    retrain_reason: str | None  # Why the run of `train.init_from` did not supply the state.
+
+    def get_calibration(self) -> PyTree:
+        model = self.model
+        return (
+            model.get_calibration(self.train_state.best_state) if isinstance(model, CalibratedModel) else None
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Trainer:
     directory: RunDirectory
     config: ConfigDict
     dataset: Dataset
     split: splits.Split
     update: Update | None  # Set if the run has `train.init_from`.
-    on_round_end: Callable[[], object]
-    metrics: JsonObject | None = None  # Set once validation has ended, and completed by the test.
-    train_state: TrainState | None = None  # From which the next stage continues.
-    checkpoint_time: float = dataclasses.field(default_factory=time.monotonic)
 
     @classmethod
-    def from_config(
-        cls, directory: RunDirectory, config: ConfigDict, dataset: Dataset, on_round_end: Callable[[], object]
-    ) -> Self:
+    def from_config(cls, directory: RunDirectory, config: ConfigDict, dataset: Dataset) -> Self:
         if not config.train.init_from:
             split = inputs.make_split(config, dataset)
-            return cls(directory, config, dataset, split, None, on_round_end)
+            return cls(directory, config, dataset, split, None)
         update = Update.load(config, dataset, directory)
-        return cls(directory, config, update.dataset, update.make_split(), update, on_round_end)
+        return cls(directory, config, update.dataset, update.make_split(), update)
 
     @functools.cached_property
     def all_feedback(self) -> Feedback:
@@ -66,47 +81,40 @@ class Trainer:
     def train_artifact(self) -> ModelArtifact:
         """Runs the remaining stages, and saves and returns the result."""
         logger.info("data: %s\nsplit: %s", self.dataset, self.split.description)
-        self.restore_checkpoint()
-        model = state = None
-        if self.metrics is None:
-            model, state = self.select_state()
-        assert self.metrics is not None
-        if "refit" not in self.metrics:
-            if model is None or self.split.tested is not self.split:
-                model = self.start_refit(self.split.tested.train, model, state)
-                state = self.train_stage(model, self.metrics["best_round"]).best_state
-            self.test_state(model, state)
-        if self.metrics["refit"]:
-            round_count = self.metrics["best_round"]
+        progress = self.load_progress()
+        if progress.metrics is None:
+            progress = self.select_state(progress)
+        assert progress.metrics is not None
+        if "refit" not in progress.metrics:
+            progress = self.test_state(self.fit_model(self.split.tested.train, progress), progress.metrics)
+        assert progress.metrics is not None
+        if progress.metrics["refit"]:
+            round_count = progress.metrics["best_round"]
             logger.info("refitting on all the data, for as many rounds as validation chose: %d", round_count)
-            model = self.start_refit(self.all_feedback, model, state)
-            state = None  # Frees the earlier stage.
-            state = self.train_stage(model, round_count).best_state
+            final_state = self.fit_model(self.all_feedback, progress).train_state.best_state
+            progress = _Progress(progress.metrics, final_state=final_state)
+        assert progress.metrics is not None
         all_feedback, data = self.all_feedback, self.final_feedback
         artifact = ModelArtifact(
             settings=self.config.model.to_dict(),
-            state=parallel.copy_to_host(state),
+            state=parallel.copy_to_host(progress.final_state),
             data=data,
             unseen_items=csr.to_binary(all_feedback.consumed - data.consumed),
             unseen_lists=csr.to_binary(all_feedback.follows - data.follows),
             disliked_lists=self.dataset.disliked_lists.to_csr(all_feedback.follows.shape),
             catalog=self.dataset.catalog,
-            metrics=self.metrics,
+            metrics=progress.metrics,
             export=self.directory.read_header().export,
         )
         if distributed.is_leader():
             self.directory.save_artifact(artifact)
         return artifact
 
-    def select_state(self) -> tuple[Model, PyTree]:
-        """Trains with validation, and returns the model and its best state."""
+    def select_state(self, progress: _Progress) -> _Progress:
+        """Trains with validation. It also tests the result, unless the test needs a fit on more data."""
         evaluator = fitting.make_evaluator(self.split, self.dataset.catalog, self.config)
-        model, max_rounds, _, retrain_reason = self.start_stage(
-            registry.build_model(self.config.model, self.split.train)
-        )
-        if retrain_reason:
-            logger.warning("training from scratch, not from train.init_from: %s", retrain_reason)
-        train_state = self.train_stage(model, max_rounds, evaluator)
+        fit = self.fit_model(self.split.train, progress, evaluator)
+        train_state, retrain_reason = fit.train_state, fit.retrain_reason
         metrics: JsonObject = {
             "model": workdirs.get_label(self.config),
             "task": self.config.task,
@@ -120,7 +128,7 @@ class Trainer:
             best = train_state.best_metrics
             metrics["validation"] = {name: best[name] for name in baseline if name in best}
             metrics["popularity"]["validation"] = baseline
-        self.metrics = metrics | {
+        metrics |= {
             "best_round": train_state.best_round,
             "seconds": train_state.seconds,
             "curve": list(train_state.curve),
@@ -132,66 +140,63 @@ class Trainer:
                 "new_fraction": self.update.new_fraction,
             },
         }
-        return model, train_state.best_state
+        if self.split.tested is self.split:
+            return self.test_state(fit, metrics)
+        return _Progress(metrics, fit.get_calibration())
 
-    def start_refit(self, data: Feedback, earlier_model: Model | None, earlier_state: PyTree) -> Model:
-        """Starts a stage on more data. Without `earlier_model`, that stage resumes from a checkpoint."""
-        model = registry.build_model(self.config.model, data)
-        if earlier_model is None:
-            return self.start_stage(model).model
-        model = self.start_stage(model.reuse_first_stage(earlier_model.data, earlier_state)).model
-        if isinstance(model, CalibratedModel):
-            assert self.train_state is not None
-            calibrated = model.copy_calibration(self.train_state.state, earlier_state)
-            self.train_state = dataclasses.replace(self.train_state, state=calibrated)
-        return model
-
-    def start_stage(self, model: Model) -> StageStart:
-        """Sets `train_state` unless it was restored. The result does not refer to it."""
-        start = self.update.start_stage(model) if self.update else StageStart(model, self.config.train.rounds)
-        if self.train_state is None:
-            self.train_state = start.train_state or fitting.init_train_state(self.config, start.model.init)
-        if self.train_state.best_state is None and self.train_state.round:  # A checkpoint stores it once.
-            best_state = model.strip_optimizer_state(self.train_state.state)
-            self.train_state = dataclasses.replace(self.train_state, best_state=best_state)
-        return start._replace(train_state=None)
-
-    def train_stage(self, model: Model, max_rounds: int, evaluator: Evaluator | None = None) -> TrainState:
-        train_state, self.train_state = self.train_state, None  # The loop can then free the initial state.
+    def fit_model(self, data: Feedback, progress: _Progress, evaluator: Evaluator | None = None) -> _Fit:
+        """Trains on `data`, with checkpoints: until `evaluator` stops it, or for the rounds that it chose."""
+        model, max_rounds, train_state, retrain_reason = self.start_stage(data, progress)
+        assert train_state is not None
+        if retrain_reason and evaluator:
+            logger.warning("training from scratch, not from train.init_from: %s", retrain_reason)
+        if progress.metrics is not None:
+            max_rounds = progress.metrics["best_round"]
         rounds = fitting.run_rounds(model, self.config, max_rounds, evaluator, train_state)
+        checkpoint_time = time.monotonic()
         with contextlib.ExitStack() as stack:
             event_log = None
             if evaluator and distributed.is_leader():
-                earlier_rounds = train_state.curve if train_state else ()
-                event_log = EventLog(self.directory.path / "tensorboard", earlier_rounds)
+                event_log = EventLog(self.directory.path / "tensorboard", train_state.curve)
                 stack.callback(event_log.close)
-            for train_state in rounds:
-                self.on_round_end()
+            for train_state in rounds:  # Rebinding the name frees the initial state.
                 if event_log:
                     event_log.write_round(train_state.curve[-1])
-                is_due = time.monotonic() - self.checkpoint_time >= self.config.train.checkpoint_seconds
+                is_due = time.monotonic() - checkpoint_time >= self.config.train.checkpoint_seconds
                 if is_due and distributed.is_leader():
-                    self.save_checkpoint(train_state)
-        assert train_state is not None
-        return train_state
+                    self.save_checkpoint(train_state, progress.metrics)
+                    checkpoint_time = time.monotonic()
+        return _Fit(model, train_state, retrain_reason)
 
-    def save_checkpoint(self, train_state: TrainState) -> None:
+    def start_stage(self, data: Feedback, progress: _Progress) -> StageStart:
+        """Returns the model, and its state from the checkpoint, `train.init_from` or `Model.init`."""
+        model = registry.build_model(self.config.model, data)
+        start = self.update.start_stage(model) if self.update else StageStart(model, self.config.train.rounds)
+        if (train_state := progress.resumed_state) is None:
+            train_state = start.train_state or fitting.init_train_state(self.config, start.model.init)
+            if progress.metrics is not None and isinstance(model, CalibratedModel):
+                state = model.replace_calibration(train_state.state, progress.calibration)
+                train_state = dataclasses.replace(train_state, state=state)
+        elif train_state.best_state is None:  # A checkpoint stores it once.
+            best_state = model.strip_optimizer_state(train_state.state)
+            train_state = dataclasses.replace(train_state, best_state=best_state)
+        return start._replace(train_state=train_state)
+
+    def save_checkpoint(self, train_state: TrainState, metrics: JsonObject | None) -> None:
         tree = {"state": train_state.state}
         if train_state.best_round != train_state.round:
             tree["best_state"] = train_state.best_state
         metadata = {name: getattr(train_state, name) for name in ("round", "best_round", "curve", "seconds")}
-        self.directory.save_round_checkpoint(Checkpoint(tree, metadata | {"metrics": self.metrics}))
-        self.checkpoint_time = time.monotonic()
+        self.directory.save_round_checkpoint(Checkpoint(tree, metadata | {"metrics": metrics}))
 
-    def restore_checkpoint(self) -> None:
+    def load_progress(self) -> _Progress:
         checkpoint = self.directory.load_round_checkpoint(self.config.model.name)
         distributed.wait_for_hosts()  # The leader must not replace the checkpoint before all have read it.
         if checkpoint is None:
-            return
+            return _Progress()
         tree, metadata = checkpoint.tree, checkpoint.metadata
         logger.info("resuming after round %d", metadata["round"])
-        self.metrics = metadata["metrics"]
-        self.train_state = TrainState(
+        train_state = TrainState(
             state=tree["state"],
             best_state=tree.get("best_state"),
             round=metadata["round"],
@@ -199,12 +204,13 @@ class Trainer:
             curve=tuple(metadata["curve"]),
             seconds=metadata["seconds"],
         )
+        return _Progress(metadata["metrics"], resumed_state=train_state)
 
-    def test_state(self, model: Model, state: PyTree) -> None:
+    def test_state(self, fit: _Fit, metrics: JsonObject) -> _Progress:
         """Completes `metrics`, and saves the record. This is the only use of the test split."""
-        assert self.metrics is not None
+        model, state = fit.model, fit.train_state.best_state
         evaluator = fitting.make_evaluator(self.split.tested, self.dataset.catalog, self.config)
-        metrics, slices, holdout = self.metrics, {}, None
+        slices, holdout = {}, None
         for split_name in set(evaluator.split_names) - {"validation"}:
             baseline = fitting.evaluate_split(evaluator, fitting.make_baseline_ranker(evaluator), split_name)
             ranker = fitting.make_ranker(model, state)
@@ -224,6 +230,7 @@ class Trainer:
             lineage = recording.build_lineage(self.dataset, self.split, self.final_feedback, parent)
             item_texts = None if self.update else self.dataset.corpus.texts
             save_record(self.directory, RunRecord(lineage, self.dataset.table_rows, holdout, item_texts))
+        return _Progress(metrics, fit.get_calibration(), final_state=None if metrics["refit"] else state)
 
     def should_refit(self) -> bool:
         if self.split.trains_on_all:

@@ -2,11 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
-import importlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict
 
@@ -20,9 +16,6 @@ from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.log_store import LogStore
 from listrec_jax.storage.output_directory import check_output_directory
 from listrec_jax.storage.run_directory import RunDirectory, RunHeader
-
-if TYPE_CHECKING:
-    from listrec_jax.reporting.report import Section
 
 
 def complete_run(config: ConfigDict, dataset: Dataset, workdir: Path) -> Recommender:
@@ -39,7 +32,7 @@ def complete_artifact(config: ConfigDict, dataset: Dataset, workdir: Path) -> Mo
     if is_leader:
         _check_directory(directory)
     lock = run_directory.lock_directory(workdir) if is_leader else contextlib.nullcontext()
-    with lock, ThreadPoolExecutor(1) as pool:
+    with lock:
         if is_leader:
             _initialize_directory(directory, config, dataset)
         distributed.wait_for_hosts()
@@ -49,14 +42,12 @@ def complete_artifact(config: ConfigDict, dataset: Dataset, workdir: Path) -> Mo
         if is_leader and not directory.final_checkpoint.exists():
             _start_training(directory, config, dataset)
         distributed.wait_for_hosts()
-        # Once a round has compiled, training leaves a core partly idle, which then prepares the output.
-        start_preparation = functools.cache(lambda: pool.submit(_prepare_output, config, dataset))
         if directory.final_checkpoint.exists():
             artifact = directory.load_artifact()
         else:
-            artifact = Trainer.from_config(directory, config, dataset, start_preparation).train_artifact()
+            artifact = Trainer.from_config(directory, config, dataset).train_artifact()
         if is_leader and not directory.read_header().finished:
-            _finalize_directory(directory, config, dataset, artifact, start_preparation().result())
+            _finalize_directory(directory, config, dataset, artifact)
         distributed.wait_for_hosts()
     return artifact
 
@@ -94,28 +85,14 @@ def _start_training(directory: RunDirectory, config: ConfigDict, dataset: Datase
     )
 
 
-def _prepare_output(config: ConfigDict, dataset: Dataset) -> "Section | None":
-    """Imports the libraries that write a run, and returns the data section of its report, if it has one."""
-    importlib.import_module("orbax.checkpoint")
-    if not config.report.enabled:
-        return None
-    from listrec_jax.reporting import report
-
-    return report.build_data_section(dataset)
-
-
 def _finalize_directory(
-    directory: RunDirectory,
-    config: ConfigDict,
-    dataset: Dataset,
-    artifact: ModelArtifact,
-    data_section: "Section | None",
+    directory: RunDirectory, config: ConfigDict, dataset: Dataset, artifact: ModelArtifact
 ) -> None:
     files.write_json(directory.path / run_directory.METRICS_FILENAME, artifact.metrics)
-    if data_section:
+    if config.report.enabled:
         from listrec_jax.reporting import report
 
-        report.write_run_report(directory.path, config, dataset, artifact, data_section)
+        report.write_run_report(directory.path, config, dataset, artifact)
     directory.remove_round_checkpoints()
     atomic.remove_path(directory.parent_run.path)
     directory.write_header(dataclasses.replace(directory.read_header(), finished=True))

@@ -78,7 +78,7 @@ class Model:
     needs: ClassVar[tuple[str, ...]] = ()  # Required tables other than list_items.
     reads: ClassVar[tuple[str, ...]] = ("items", "lists")  # The fields of `Histories` that affect scores.
     scores_each_list: ClassVar[bool] = True  # False for a model that selects lists as a set.
-    accepts_device_state: ClassVar[bool] = False  # If True, validation reads device state during `advance`.
+    accepts_device_state: ClassVar[bool] = False  # Whether validation may leave the state on the devices.
     scores_list_text: ClassVar[bool] = False  # Whether an added list without items is scored by its words.
     term_reasons: ClassVar[Mapping[str, TermReason]] = {}  # By the name of a term on the user side.
 
@@ -112,10 +112,6 @@ class Model:
         """Returns the state before the first round."""
         return {}
 
-    def reuse_first_stage(self, data: Feedback, state: PyTree) -> Self:
-        """Returns the model for a refit. Its `init` may reuse what `state` derived from unchanged `data`."""
-        return self
-
     def advance(self, key: Key, state: PyTree) -> tuple[PyTree, RoundInfo]:
         """Runs one training round, and leaves `state` unmodified. A closed-form model can fit in `init`."""
         return state, {}
@@ -123,10 +119,6 @@ class Model:
     def strip_optimizer_state(self, state: PyTree) -> PyTree:
         """Returns `state` without what only further training needs. A finished run stores the result."""
         return state
-
-    def copy_state_to_device(self, state: PyTree) -> PyTree | None:
-        """Returns `state` placed as `advance` returns it, so that validation can compile early; or None."""
-        return None
 
     def prepare_state(self, state: PyTree) -> PyTree:
         """Derives the serving tables from a stripped state. The methods below receive the result."""

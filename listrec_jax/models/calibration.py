@@ -35,8 +35,11 @@ class CalibratedModel(Protocol):
     ) -> PyTree:
         """Returns `state`, calibrated for the held-out lists `ground_truth` [histories, lists]."""
 
-    def copy_calibration(self, state: PyTree, source_state: PyTree) -> PyTree:
-        """Returns `state` with the calibration of `source_state`."""
+    def get_calibration(self, state: PyTree) -> PyTree:
+        """Returns the part of `state` that `calibrate_state` sets."""
+
+    def replace_calibration(self, state: PyTree, calibration: PyTree) -> PyTree:
+        """Returns `state` with a result of `get_calibration`."""
 
 
 def assign_groups(follower_counts: np.ndarray) -> np.ndarray:

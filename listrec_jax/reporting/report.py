@@ -54,10 +54,8 @@ class Section:
 
 
 @matplotlib.rc_context(figures.STYLE)
-def write_run_report(
-    directory: Path, config: ConfigDict, dataset: Dataset, artifact: ModelArtifact, data_section: Section
-) -> None:
-    """Writes the report of the run in `directory`. `data_section` is from `build_data_section`."""
+def write_run_report(directory: Path, config: ConfigDict, dataset: Dataset, artifact: ModelArtifact) -> None:
+    """Writes the report of the run in `directory`."""
     metrics = artifact.metrics
     sections = [
         Section("Metrics", config.report.note, tables.build_metrics_table(metrics)),
@@ -70,7 +68,7 @@ def write_run_report(
     # Reports get forwarded, so by default they name no real user.
     if dataset.is_synthetic if config.report.samples is None else config.report.samples:
         sections.append(_build_sample_section(Recommender(artifact, directory), dataset.catalog.task))
-    sections += [data_section, _build_settings_section(config)]
+    sections += [_build_data_section(dataset), _build_settings_section(config)]
     verdict = _describe_run(metrics, dataset.catalog.task)
     _write_report(directory, verdict, _list_facts(config, dataset, metrics["split"]), sections)
 
@@ -98,7 +96,7 @@ def write_comparison_report(
         )
     sections += _build_similarity_sections(comparison.per_user, min(config.eval.ks))
     facts = _list_facts(config, dataset, comparison.split)
-    _write_report(comparison.workdir, comparison.verdict, facts, [*sections, build_data_section(dataset)])
+    _write_report(comparison.workdir, comparison.verdict, facts, [*sections, _build_data_section(dataset)])
 
 
 def _describe_run(metrics: JsonObject, task: Task) -> Verdict:
@@ -166,9 +164,7 @@ def _build_sample_section(recommender: Recommender, task: Task) -> Section:
     )
 
 
-@matplotlib.rc_context(figures.STYLE)
-def build_data_section(dataset: Dataset) -> Section:
-    """Returns the section that does not depend on training."""
+def _build_data_section(dataset: Dataset) -> Section:
     distributions = tables.compute_size_distributions(splits.build_feedback(dataset.original))
     size_figures = {}
     for relation in map(dict, itertools.batched(distributions.items(), 2)):

@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -43,7 +42,7 @@ class Validation:
     metric_name: str
     patience: int
     min_relative_gain: float = 0.0
-    # Takes a round's state and the progress before it. `advance` must not read what this changes.
+    # Takes a round's state and the progress before it.
     calibrate_state: Callable[[PyTree, TrainState], PyTree] = lambda state, _: state
     is_lower_better: bool = False
 
@@ -60,12 +59,6 @@ class Validation:
         best = max(earlier)
         # A metric that is near its maximum of 1 cannot gain much relative to itself.
         return max(recent) <= best + self.min_relative_gain * min(abs(best), abs(1 - best))
-
-    def may_stop_early(self, curve: Sequence[RoundMetrics]) -> bool:
-        """Returns whether training would stop after `curve` and one more round that gains nothing."""
-        return self.should_stop_early(
-            [*curve, {self.metric_name: np.inf if self.is_lower_better else -np.inf}]
-        )
 
     def is_best(self, metrics: RoundMetrics, curve: Sequence[RoundMetrics]) -> bool:
         """Returns whether `metrics` are better than those of every round in `curve`."""
@@ -86,7 +79,6 @@ def iterate_rounds(
     max_rounds: int,
     validation: Validation | None = None,
     strip_optimizer_state: Callable[[PyTree], PyTree] = lambda state: state,
-    overlap_rounds: bool = False,
 ) -> Iterator[TrainState]:
     """Continues from `train_state`, and yields the progress after each round.
 
@@ -97,46 +89,31 @@ def iterate_rounds(
         key: round n, counted from 1, gets `fold_in(key, n)`.
         advance: runs one round.
         validation: selects the best round and stops early. Without it, the latest round is the best.
-        overlap_rounds: whether a round that is certain to be needed runs in another thread while the
-            previous one is validated and yielded. The results are the same.
 
     Raises:
         ListrecError: if the state or a diagnostic is not finite.
     """
-
-    def run_round(round_number: int, state: PyTree) -> tuple[PyTree, RoundMetrics]:
+    for round_number in range(train_state.round + 1, max_rounds + 1):
+        if validation and validation.should_stop_early(train_state.curve):
+            return
+        start_time = time.perf_counter()
         round_key = jax.random.fold_in(key, jax.device_put(np.uint32(round_number)))
-        state, diagnostics = advance(round_key, state)
+        state, diagnostics = advance(round_key, train_state.state)
         check_parameter_bounds(state, limit=np.inf)
         diagnostics = parallel.copy_to_host(dict(diagnostics))
         check_parameter_bounds(diagnostics, limit=np.inf)
-        return state, {"round": round_number} | {name: float(value) for name, value in diagnostics.items()}
+        metrics = {"round": round_number} | {name: float(value) for name, value in diagnostics.items()}
+        if validation:
+            state = validation.calibrate_state(state, train_state)
+            metrics |= validation.evaluate_state(state)
 
-    with ThreadPoolExecutor(1) as pool:
-        next_round = None
-        for round_number in range(train_state.round + 1, max_rounds + 1):
-            if validation and validation.should_stop_early(train_state.curve):
-                return
-            start_time = time.perf_counter()
-            state, metrics = next_round.result() if next_round else run_round(round_number, train_state.state)
-
-            may_be_last = round_number == max_rounds or (
-                validation and validation.may_stop_early(train_state.curve)
-            )
-            next_round = None
-            if overlap_rounds and not may_be_last:
-                next_round = pool.submit(run_round, round_number + 1, state)
-            if validation:
-                state = validation.calibrate_state(state, train_state)
-                metrics |= validation.evaluate_state(state)
-
-            is_best = validation is None or validation.is_best(metrics, train_state.curve)
-            train_state = TrainState(
-                state=state,
-                best_state=strip_optimizer_state(state) if is_best else train_state.best_state,
-                round=round_number,
-                best_round=round_number if is_best else train_state.best_round,
-                curve=(*train_state.curve, metrics),
-                seconds=train_state.seconds + time.perf_counter() - start_time,
-            )
-            yield train_state
+        is_best = validation is None or validation.is_best(metrics, train_state.curve)
+        train_state = TrainState(
+            state=state,
+            best_state=strip_optimizer_state(state) if is_best else train_state.best_state,
+            round=round_number,
+            best_round=round_number if is_best else train_state.best_round,
+            curve=(*train_state.curve, metrics),
+            seconds=train_state.seconds + time.perf_counter() - start_time,
+        )
+        yield train_state

@@ -277,8 +277,11 @@ def test_calibration_of_the_best_round_reaches_the_refit_also_after_interruption
         def calibrate_state(self, state, histories, mask, ground_truth):
             return {"calibrations": state["calibrations"] + ground_truth.nnz}
 
-        def copy_calibration(self, state, source_state):
-            return source_state
+        def get_calibration(self, state):
+            return state
+
+        def replace_calibration(self, state, calibration):
+            return calibration
 
     monkeypatch.setitem(registry.REGISTRY, "calibrated", CalibratedGlb)
     config = support.make_config("glb", model__name="calibrated", train__rounds=2)

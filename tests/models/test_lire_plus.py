@@ -224,18 +224,3 @@ def test_groups_give_the_same_result_on_any_number_of_devices(tmp_path):
         path = tmp_path / f"{device_count}.npy"
         support.run_python("-c", ROUND_SCRIPT, path, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=device_count)
     np.testing.assert_allclose(np.load(tmp_path / "3.npy"), np.load(tmp_path / "1.npy"), atol=1e-4)
-
-
-@pytest.mark.parametrize("has_new_items", [False, True])
-def test_refit_reuses_only_features_that_it_would_compute_again(has_new_items):
-    dataset, config = support.make_small_dataset(), support.make_config("lire_plus").model
-    consumed = dataset.consumed.select_rows(np.arange(len(dataset.consumed.users) - 50 * has_new_items))
-    train = dataclasses.replace(dataset, follows=dataset.follows.select_rows(np.s_[::2]), consumed=consumed)
-    first_data = splits.build_feedback(dataset, train)
-    first_state = registry.build_model(config, first_data).init(jax.random.key(0))
-    model = registry.build_model(config, splits.build_feedback(dataset))
-    features = model.reuse_first_stage(first_data, first_state).init(jax.random.key(0)).features
-    assert (features.item_features is first_state.features.item_features) != has_new_items
-    expected_features = model.init(jax.random.key(0)).features
-    for actual, expected in zip(*map(jax.tree.leaves, (features, expected_features)), strict=True):
-        assert (actual != expected).sum() == 0

@@ -1,6 +1,5 @@
 """The training loop, with a counter as the model."""
 
-import threading
 from unittest import mock
 
 import jax
@@ -37,14 +36,12 @@ def make_validation(values, **options):
         ([100, 101, 102, 200, 300], {"patience": 2, "min_relative_gain": 0.05}, (3, 3)),
     ],
 )
-@pytest.mark.parametrize("overlap_rounds", [False, True])
-def test_early_stopping_keeps_the_best_round(values, options, expected_rounds, overlap_rounds):
+def test_early_stopping_keeps_the_best_round(values, options, expected_rounds):
     advance = mock.Mock(wraps=advance_counter)
     *_, result = iterate_rounds(
         jax.random.PRNGKey(0),
         make_initial_state(),
         advance,
-        overlap_rounds=overlap_rounds,
         max_rounds=5,
         validation=make_validation(values, **options),
         strip_optimizer_state=lambda state: state["count"],
@@ -81,19 +78,3 @@ def test_state_stays_on_the_device_without_implicit_transfers():
 def test_non_finite_state_or_diagnostic_is_an_error(result):
     with pytest.raises(ListrecError, match="diverged"):
         next(iterate_rounds(jax.random.PRNGKey(0), TrainState({}), lambda *_: result, max_rounds=1))
-
-
-def test_overlapped_round_starts_before_the_previous_validation_ends():
-    second_round_started = threading.Event()
-
-    def advance_state(key, state):
-        if state["count"] == 1:
-            second_round_started.set()
-        return advance_counter(key, state)
-
-    validation = Validation(lambda _: {"metric": float(second_round_started.wait(30))}, "metric", patience=1)
-    key = jax.random.PRNGKey(0)
-    first, _ = iterate_rounds(
-        key, make_initial_state(), advance_state, max_rounds=2, validation=validation, overlap_rounds=True
-    )
-    assert first.best_metrics["metric"] == 1

@@ -51,7 +51,7 @@ def retest_on_new_pairs(candidate: FinishedRun, live: MatchedRun) -> Holdout | N
     rounds = fitting.run_rounds(model, config, artifact.metrics["best_round"], None)
     state = collections.deque(rounds, maxlen=1).pop().best_state
     if isinstance(model, CalibratedModel):
-        state = model.copy_calibration(state, artifact.state)
+        state = model.replace_calibration(state, model.get_calibration(artifact.state))
     evaluator = fitting.make_evaluator(split, dataset.catalog, config)
     if "test" not in evaluator.split_names:
         return None

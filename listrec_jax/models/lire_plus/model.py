@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import operator
-from typing import Self
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr, parallel
 from listrec_jax._internal.randomness import get_key_data, make_host_rng
 from listrec_jax._internal.resources import check_index_range, check_memory
-from listrec_jax.data.interactions import Feedback, Histories
+from listrec_jax.data.interactions import Histories
 from listrec_jax.models import calibration
 from listrec_jax.models.base import ConfiguredModel, Contribution, HistoryTerms, RoundInfo
 from listrec_jax.models.hyperparameters import SearchSpace
@@ -65,7 +64,6 @@ class DeviceConstants:
 class LirePlus(ConfiguredModel[LirePlusConfig]):
     """Trains the score in `scoring` to predict masked follows from the rest of each user's history."""
 
-    content_features: LirePlusFeatures | None = None  # Of data that differs only in its follows.
     list_step_ratios: np.ndarray | float = 1.0  # [lists, 1] factors of the step size of the list embeddings
     _constants: list[DeviceConstants] = dataclasses.field(default_factory=list, init=False, repr=False)
 
@@ -112,19 +110,9 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     def init(self, key: Key, previous_item_features: np.ndarray | None = None) -> LirePlusState:
         self._check_resources()
         rng = make_host_rng(key)
-        if self.content_features is None:
-            state_features = features.compute_features(self.data, self.config, rng, previous_item_features)
-        else:
-            neighbors = features.find_cofollow_neighbors(self.data, self.config.cofollows)
-            state_features = dataclasses.replace(self.content_features, cofollow_neighbors=neighbors)
+        state_features = features.compute_features(self.data, self.config, rng, previous_item_features)
         params = self._init_params(rng)
         return LirePlusState(params, state_features, listwise.init_optimizer(params))
-
-    def reuse_first_stage(self, data: Feedback, state: LirePlusState) -> Self:
-        # A refit only adds pairs, so an equal count means equal pairs.
-        if data.consumed.nnz != self.data.consumed.nnz or data.item_positions is not self.data.item_positions:
-            return self
-        return dataclasses.replace(self, content_features=state.features)
 
     def _check_resources(self) -> None:
         data, config, layout = self.data, self.config, self.layout
@@ -176,9 +164,6 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     def strip_optimizer_state(self, state: LirePlusState) -> LirePlusState:
         return dataclasses.replace(state, optimizer=None)
 
-    def copy_state_to_device(self, state: LirePlusState) -> LirePlusState:
-        return dataclasses.replace(state, params=parallel.replicate_tree(state.params))
-
     def calibrate_state(
         self, state: LirePlusState, histories: Histories, mask: Mask, ground_truth: csr_array
     ) -> LirePlusState:
@@ -195,8 +180,11 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         offsets = calibration.choose_offsets(held_out, _get_calibration(state), adjustable_groups)
         return dataclasses.replace(state, calibration=offsets)
 
-    def copy_calibration(self, state: LirePlusState, source_state: LirePlusState) -> LirePlusState:
-        return dataclasses.replace(state, calibration=source_state.calibration)
+    def get_calibration(self, state: LirePlusState) -> np.ndarray | None:
+        return state.calibration
+
+    def replace_calibration(self, state: LirePlusState, calibration: np.ndarray | None) -> LirePlusState:
+        return dataclasses.replace(state, calibration=calibration)
 
     def prepare_state(self, state: LirePlusState) -> HostScorer | DeviceScorer:
         group_offsets = np.append(_get_calibration(state), np.float32(0))

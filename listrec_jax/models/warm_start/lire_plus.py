@@ -32,7 +32,7 @@ def _adapt_lire_plus(model: LirePlus, new_fraction: float, previous: PreviousSta
     # After one epoch of small steps, recall stays below a fresh model's. This rounds up to two.
     steps = max(model.config.steps, len(model.follow_counts) // model.layout.batch_size + 1)
     config = dataclasses.replace(model.config, step_size=model.config.step_size * step_scale, steps=steps)
-    return _UpdatedLirePlus(model.data, config, model.content_features, list_step_ratios[:, None])
+    return _UpdatedLirePlus(model.data, config, list_step_ratios[:, None])
 
 
 @transfer_state.register
