@@ -5,6 +5,7 @@ elementwise, keep the dtype of the weights, and run in NumPy or JAX. A weight of
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
@@ -65,6 +66,20 @@ class DecayCredit:
 
     def update_state(self, weights: Array, state: Array) -> Array:
         return arrays.get_namespace(state).where(weights > 0, state * self.gamma, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionCredit(IndCredit):
+    """d(n, t) of the weight, for any d. The state is n, and the items are on the last axis but one."""
+
+    decay: Callable[[Array, Array], Array]
+
+    def compute_credit(self, weights: Array, state: Array) -> Array:
+        items = arrays.get_namespace(state).arange(weights.shape[-2])[:, None]
+        return weights * self.decay(state.astype(np.int32), items).astype(weights.dtype)
+
+    def update_state(self, weights: Array, state: Array) -> Array:
+        return state + (weights > 0)
 
 
 type CreditRule = IndCredit | DecayCredit

@@ -1,6 +1,8 @@
 """Greedy selection of k lists from a dense weight matrix (Algorithms 3 and 4)."""
 
 import numbers
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,10 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from listrec_jax._internal import arrays
-from listrec_jax.coverage.credit import CreditRule, DecayCredit, compute_concave_gain, make_rule
+from listrec_jax.coverage.credit import (
+    CreditRule,
+    DecayCredit,
+    FunctionCredit,
+    compute_concave_gain,
+    make_rule,
+)
+from listrec_jax.coverage.utility import Selection, Utility
 from listrec_jax.errors import ListrecError
 from listrec_jax.retrieval.scores import PADDING_INDEX
-from listrec_jax.types import Array
+from listrec_jax.types import Array, Scalar
 
 
 class ConcaveTerms(NamedTuple):
@@ -28,7 +37,7 @@ class GreedyInputs(NamedTuple):
     item_state: Array  # [users, items] the state of the credit rule
     fixed_gains: Array  # [users, lists] the part of each gain that no other selection changes
     is_available: Array  # [users, lists] bool
-    thresholds: Array  # [users, lists] >= 0; selection stops when the best list's gain does not exceed this
+    thresholds: Array  # [users, lists] selection stops when the best list's gain does not exceed this
     step_limits: Array  # [users] the most lists to select
     concave_terms: ConcaveTerms | None = None
 
@@ -45,10 +54,12 @@ class _LoopState(NamedTuple):
     term_totals: Array | None  # [users, terms]
 
 
-def run_greedy(inputs: GreedyInputs, *, rule: CreditRule, step_count: int) -> GreedyResult:
+def run_greedy(
+    inputs: GreedyInputs, *, rule: CreditRule, step_count: int, utility: Utility | None = None
+) -> GreedyResult:
     """Selects each user's list of largest gain `step_count` times, in NumPy or as a `lax.fori_loop`.
 
-    A tie goes to the lower index.
+    A tie goes to the lower index. With `utility`, a gain is the change in it, and can be negative.
     """
     xp = arrays.get_namespace(inputs.weights)
     user_count, _, list_count = inputs.weights.shape
@@ -63,7 +74,9 @@ def run_greedy(inputs: GreedyInputs, *, rule: CreditRule, step_count: int) -> Gr
             totals = state.term_totals[:, :, None]
             term_gains = compute_concave_gain(terms.amounts, totals, terms.coefficients[:, :, None])
             gains += term_gains.sum(axis=1, dtype=dtype)
-        return xp.where(state.is_available, gains, 0)
+        if utility is not None:
+            gains = jnp.asarray(jax.vmap(utility.compute_gains)(gains, state.result.indices), dtype)
+        return xp.where(state.is_available, gains, 0 if utility is None else -np.inf)
 
     def select_next(step: int | jax.Array, state: _LoopState) -> _LoopState:
         gains = compute_gains(state)
@@ -74,7 +87,7 @@ def run_greedy(inputs: GreedyInputs, *, rule: CreditRule, step_count: int) -> Gr
         selected_weights = inputs.weights[users, :, best] * is_selected[:, None]
         result = GreedyResult(
             arrays.set_at(state.result.indices, np.s_[:, step], selected),
-            arrays.set_at(state.result.gains, np.s_[:, step], best_gains * is_selected),
+            arrays.set_at(state.result.gains, np.s_[:, step], xp.where(is_selected, best_gains, 0)),
             rule.update_state(selected_weights, state.result.item_state),
         )
         term_totals = state.term_totals
@@ -86,7 +99,7 @@ def run_greedy(inputs: GreedyInputs, *, rule: CreditRule, step_count: int) -> Gr
 
     shape = user_count, step_count
     initial_state = _LoopState(
-        GreedyResult(xp.zeros(shape, np.int32), xp.zeros(shape, dtype), inputs.item_state),
+        GreedyResult(xp.full(shape, PADDING_INDEX, np.int32), xp.zeros(shape, dtype), inputs.item_state),
         inputs.is_available,
         None if terms is None else xp.zeros_like(terms.coefficients),
     )
@@ -106,7 +119,15 @@ def append_indices(indices: Array, extra_indices: Array) -> Array:
 
 
 def select_lists(
-    weights: Array, k: int, *, rule: str = "max_credit", mask: Array | None = None, gamma: float = 0.5
+    weights: Array,
+    k: int,
+    *,
+    rule: str = "max_credit",
+    mask: Array | None = None,
+    gamma: float = 0.5,
+    decay: Callable[[Array, Array], Array] | None = None,
+    item_bonuses: Array | None = None,
+    aggregate: Callable[[Selection], Scalar] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Greedily selects `k` lists that together cover the weighted items.
 
@@ -119,6 +140,9 @@ def select_lists(
     For `max_credit`, the total gain is at least 1 − 1/e of the optimum. A tie goes to the lower index. Once
     no list has a positive gain, the others follow in descending order of Σ_t w[l, t], with a gain of 0.
 
+    With `item_bonuses` or `aggregate`, a gain is the change in the utility F(R), and each step takes the
+    largest even if it is negative. The bound then holds only if F is monotone and submodular.
+
     The loop is a `lax.fori_loop`. It works under `jax.vmap`, and under `jax.jit` with `k` and `rule` static.
 
     Args:
@@ -128,11 +152,16 @@ def select_lists(
         rule: "ind_credit", "max_credit" or "decay_credit".
         mask: [lists] bool, True for the lists that may be selected. By default, all of them.
         gamma: γ of `decay_credit`, from 0 to 1.
+        decay: d(n, t) of `decay_credit`, in place of γⁿ (3.11). It maps integer arrays that broadcast, the
+            counts n(t) and the item indices t, to factors.
+        item_bonuses: [items] g(u, t), which an item adds once when it is first covered (3.2).
+        aggregate: F, which maps a `Selection` to its utility, such as its coverage times a measure of its
+            novelty (3.3) or diversity (3.4). By default, its coverage. It is traced under `vmap` over lists.
 
     Returns:
         indices: [k] int32 in order of selection, and −1 once no list is left.
         gains: [k] each list's gain when it was selected, and 0 for index −1. They are integers if `weights`
-            is, except under `decay_credit`.
+            is, except under `decay_credit` or a utility.
 
     Example:
         >>> weights = np.array([[3, 2, 0], [3, 1, 0], [0, 0, 2]])
@@ -142,13 +171,26 @@ def select_lists(
         >>> indices, gains = select_lists(weights, 3, rule="decay_credit", mask=np.array([True, True, False]))
         >>> indices.tolist(), gains.tolist()
         ([0, 1, -1], [5.0, 2.0, 0.0])
+        >>> is_new = np.array([False, False, True])
+        >>> def aggregate(selection):
+        ...     return selection.coverage * (1 + 2 * (selection.is_covered & is_new).sum())
+        >>> select_lists(weights, 2, aggregate=aggregate)[0].tolist()
+        [2, 0]
     """
     credit_rule = make_rule(rule, gamma)
     matrix = jnp.asarray(weights)
     is_available = jnp.ones(matrix.shape[:1], bool) if mask is None else jnp.asarray(mask, bool)
     _check_arguments(matrix.shape, is_available.shape, k, gamma)
-    is_fractional = isinstance(credit_rule, DecayCredit) or jnp.issubdtype(matrix.dtype, jnp.floating)
+    has_utility = item_bonuses is not None or aggregate is not None
+    is_fractional = (
+        has_utility or isinstance(credit_rule, DecayCredit) or jnp.issubdtype(matrix.dtype, jnp.floating)
+    )
     matrix = matrix.astype(jnp.promote_types(matrix.dtype, np.float32 if is_fractional else np.int32))
+    if decay is not None:
+        if not isinstance(credit_rule, DecayCredit):
+            raise ListrecError(f'`decay` needs rule="decay_credit", got {rule!r}')
+        credit_rule = FunctionCredit(decay)
+    utility = _make_utility(matrix, credit_rule, item_bonuses, aggregate) if has_utility else None
 
     zeros = jnp.zeros(len(matrix), matrix.dtype)
     inputs = GreedyInputs(
@@ -156,15 +198,31 @@ def select_lists(
         item_state=credit_rule.init_state(matrix[0]),
         fixed_gains=zeros,
         is_available=is_available,
-        thresholds=zeros,
+        thresholds=zeros - np.inf if has_utility else zeros,
         step_limits=jnp.asarray(k),
     )
-    result = run_greedy(jax.tree.map(lambda array: array[None], inputs), rule=credit_rule, step_count=k)
+    result = run_greedy(
+        jax.tree.map(lambda array: array[None], inputs), rule=credit_rule, step_count=k, utility=utility
+    )
 
     is_unselected = is_available & (jnp.arange(len(matrix)) != result.indices.T).all(axis=0)
     by_weight = jnp.argsort(-matrix.sum(axis=1), stable=True).astype(np.int32)
     remaining = jnp.where(is_unselected[by_weight], by_weight, PADDING_INDEX)
     return jnp.asarray(append_indices(result.indices, remaining[None])[0]), jnp.asarray(result.gains[0])
+
+
+def _make_utility(
+    matrix: jax.Array,
+    rule: CreditRule,
+    item_bonuses: Array | None,
+    aggregate: Callable[[Selection], Scalar] | None,
+) -> Utility:
+    bonuses = jnp.zeros_like(matrix[0]) if item_bonuses is None else jnp.asarray(item_bonuses, matrix.dtype)
+    if bonuses.shape != matrix.shape[1:]:
+        raise ListrecError(
+            f"`item_bonuses` must have shape {matrix.shape[1:]}, one value for each item, got {bonuses.shape}"
+        )
+    return Utility(matrix, rule, bonuses, aggregate or operator.attrgetter("coverage"))
 
 
 def _check_arguments(shape: tuple[int, ...], mask_shape: tuple[int, ...], k: int, gamma: float) -> None:
