@@ -22,6 +22,15 @@ from listrec_jax.models.registry import BUILT_IN_MODELS
 API_MODULES = ("listrec_jax", "listrec_jax.losses", "listrec_jax.training", "listrec_jax.coverage")
 NOTICE = "Generated from the code by `python docs/generate.py`. Do not edit it by hand."
 MAX_SIGNATURE_LENGTH = 100
+# The other methods of these classes serve the package itself, and can change in any release.
+PUBLIC_METHODS = {
+    "Feedback": ("list_items", "item_lists", "list_words", "list_followers", "is_added", "get_histories"),
+    "Mask": ("to_dense",),
+    "Vocabulary": ("index",),
+    **dict.fromkeys(
+        ("Catalog", "Corpus", "DeviceScores", "ExportTimes", "Pairs", "Ranking", "TableRows"), ()
+    ),
+}
 
 
 def render_pages() -> dict[str, str]:
@@ -36,6 +45,7 @@ def render_pages() -> dict[str, str]:
 
 def render_api_page() -> Iterator[str]:
     yield f"# API reference\n\n{NOTICE}"
+    exported = []
     for module in map(importlib.import_module, API_MODULES):
         yield f"## `{module.__name__}`"
         yield render_docstring(inspect.getdoc(module))
@@ -45,13 +55,96 @@ def render_api_page() -> Iterator[str]:
             if inspect.getmodule(value) is module and name[0] != "_"
         ]
         for name in getattr(module, "__all__", defined_names):
-            yield from render_definition(name, getattr(module, name))
+            exported.append(getattr(module, name))
+            yield from render_definition(name, exported[-1])
+    yield "## Type aliases"
+    yield render_code(sorted(map(render_alias, find_aliases(exported))))
+
+
+def find_aliases(exported: list[typing.Any]) -> set[typing.TypeAliasType]:
+    """Returns the aliases in the signatures of `exported`. Every class in them must be exported."""
+    aliases, pending, missing_names = set(), list(exported), set()
+    while pending:
+        for referenced in find_referenced_types(pending.pop()):
+            if isinstance(referenced, typing.TypeAliasType):
+                pending += {referenced} - aliases
+                aliases.add(referenced)
+            elif referenced not in exported:
+                missing_names.add(referenced.__name__)
+    assert not missing_names, f"public signatures have types that are not exported: {sorted(missing_names)}"
+    return aliases
+
+
+def find_referenced_types(value: typing.Any) -> Iterator[typing.Any]:
+    """Yields the package's classes and aliases in the annotations that the reference shows for `value`."""
+    if isinstance(value, typing.TypeAliasType):
+        annotations = [(value, parse_alias(value).value)]
+    else:
+        annotations = [
+            (owner, annotation)
+            for owner, member in list_members(value)
+            for node in ([member.args, member] if isinstance(member, ast.FunctionDef) else [member])
+            for annotation in list_annotations(node)
+        ]
+    for owner, annotation in annotations:
+        namespace = vars(importlib.import_module(owner.__module__))
+        for node in ast.walk(annotation):
+            referenced = namespace.get(node.id) if isinstance(node, ast.Name) else None
+            if getattr(referenced, "__module__", "").startswith("listrec_jax"):
+                yield referenced
+
+
+def list_annotations(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.arguments):
+        return [
+            child.annotation for child in ast.walk(node) if isinstance(child, ast.arg) and child.annotation
+        ]
+    return [node.returns if isinstance(node, ast.FunctionDef) else node.annotation]
+
+
+def list_members(value: typing.Any) -> list[tuple[typing.Any, ast.FunctionDef | ast.AnnAssign]]:
+    """Returns (owner, node) for a function, or for a class's public fields and documented methods."""
+    if not inspect.isclass(value):
+        return [(value, parse_definition(value))]
+    bases = [base for base in value.__bases__ if base.__module__.startswith("listrec_jax.serving")]
+    return [
+        (owner, member)
+        for owner in (*bases, value)
+        for member in parse_definition(owner).body
+        if (isinstance(member, ast.AnnAssign) and owner is value and member.target.id[0] != "_")
+        or (
+            isinstance(member, ast.FunctionDef)
+            and is_public(value, member.name)
+            and ast.get_docstring(member)
+        )
+    ]
+
+
+def is_public(owner: type, name: str) -> bool:
+    if owner.__name__ in PUBLIC_METHODS:
+        return name in PUBLIC_METHODS[owner.__name__]
+    return name == "__call__" or name[0] != "_"
+
+
+def parse_definition(value: typing.Any) -> ast.stmt:
+    return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+
+
+def parse_alias(alias: typing.TypeAliasType) -> ast.TypeAlias:
+    statements = ast.parse(inspect.getsource(importlib.import_module(alias.__module__))).body
+    return next(
+        node for node in statements if isinstance(node, ast.TypeAlias) and node.name.id == alias.__name__
+    )
+
+
+def render_alias(alias: typing.TypeAliasType) -> str:
+    return ast.unparse(parse_alias(alias)).removeprefix("type ")
 
 
 def render_definition(name: str, value: typing.Any) -> Iterator[str]:
     """Renders a function or class from its source, whose annotations read the same on every Python."""
     yield f"### `{name}`"
-    (node,) = ast.parse(textwrap.dedent(inspect.getsource(value))).body
+    node = parse_definition(value)
     if isinstance(node, ast.FunctionDef):
         yield render_signature(node)
         yield render_docstring(ast.get_docstring(node))
@@ -59,15 +152,14 @@ def render_definition(name: str, value: typing.Any) -> Iterator[str]:
     assert isinstance(node, ast.ClassDef), f"{name} is neither a function nor a class"
     yield render_docstring(ast.get_docstring(node))
     source_lines = inspect.getsource(value).splitlines()
-    fields = [member for member in node.body if isinstance(member, ast.AnnAssign)]
+    members = [member for _, member in list_members(value)]
+    fields = [member for member in members if isinstance(member, ast.AnnAssign)]
     if field_lines := [
         line.strip() for field in fields for line in source_lines[field.lineno - 1 : field.end_lineno]
     ]:
         yield render_code(field_lines)
-    bases = [base for base in value.__bases__ if base.__module__.startswith("listrec_jax.serving")]
-    inherited = [member for base in bases for member in ast.parse(inspect.getsource(base)).body[0].body]
-    for member in inherited + node.body:
-        if isinstance(member, ast.FunctionDef) and member.name[0] != "_" and ast.get_docstring(member):
+    for member in members:
+        if isinstance(member, ast.FunctionDef):
             yield f"#### `{name}.{member.name}`"
             yield render_signature(member)
             yield render_docstring(ast.get_docstring(member))

@@ -5,25 +5,48 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from listrec_jax.config import load_config as load_config
+    from listrec_jax.data.dataset import Catalog as Catalog
     from listrec_jax.data.dataset import Dataset as Dataset
+    from listrec_jax.data.dataset import Pairs as Pairs
+    from listrec_jax.data.dataset import TableRows as TableRows
+    from listrec_jax.data.dataset import Vocabulary as Vocabulary
+    from listrec_jax.data.export_times import ExportTimes as ExportTimes
+    from listrec_jax.data.interactions import Feedback as Feedback
+    from listrec_jax.data.interactions import Histories as Histories
     from listrec_jax.data.readers.layouts import from_frames as from_frames
     from listrec_jax.data.readers.layouts import read as read
     from listrec_jax.data.readers.tfds import download as download
+    from listrec_jax.data.synthetic import SyntheticData as SyntheticData
     from listrec_jax.data.synthetic import generate as generate
+    from listrec_jax.data.tasks import Task as Task
+    from listrec_jax.data.text import Corpus as Corpus
     from listrec_jax.errors import ListrecError as ListrecError
     from listrec_jax.evaluation.metric_registry import register_metric as register_metric
     from listrec_jax.experiments.compare import compare as compare
     from listrec_jax.experiments.custom_models import register_pairwise as register_pairwise
+    from listrec_jax.experiments.evaluate import Evaluation as Evaluation
     from listrec_jax.experiments.evaluate import evaluate as evaluate
     from listrec_jax.experiments.external import export as export
     from listrec_jax.experiments.inspection import inspect as inspect
+    from listrec_jax.experiments.publish import Publication as Publication
     from listrec_jax.experiments.publish import publish as publish
+    from listrec_jax.experiments.sweep import Sweep as Sweep
     from listrec_jax.experiments.sweep import sweep as sweep
     from listrec_jax.experiments.train import train as train
+    from listrec_jax.models.base import Contribution as Contribution
+    from listrec_jax.models.base import HistoryTerms as HistoryTerms
     from listrec_jax.models.base import Model as Model
+    from listrec_jax.models.base import TermReason as TermReason
     from listrec_jax.models.hyperparameters import SearchSpace as SearchSpace
     from listrec_jax.models.registry import register as register
+    from listrec_jax.reporting.comparison import Comparison as Comparison
+    from listrec_jax.reporting.tables import CaptionedTable as CaptionedTable
+    from listrec_jax.reporting.verdict import Verdict as Verdict
+    from listrec_jax.retrieval.masks import Mask as Mask
+    from listrec_jax.retrieval.scores import DeviceScores as DeviceScores
+    from listrec_jax.retrieval.scores import Ranking as Ranking
     from listrec_jax.retrieval.scores import Scores as Scores
+    from listrec_jax.serving.embeddings import Embeddings as Embeddings
     from listrec_jax.serving.embeddings import embeddings as embeddings
     from listrec_jax.serving.http.server import serve as serve
     from listrec_jax.serving.recommender import Recommender as Recommender
@@ -57,6 +80,29 @@ _EXPORT_MODULES = {
     "load": "serving.recommender",
     "predict": "serving.recommender",
     "serve": "serving.http.server",
+    "Feedback": "data.interactions",
+    "Histories": "data.interactions",
+    "Mask": "retrieval.masks",
+    "Ranking": "retrieval.scores",
+    "Contribution": "models.base",
+    "HistoryTerms": "models.base",
+    "TermReason": "models.base",
+    "Task": "data.tasks",
+    "Catalog": "data.dataset",
+    "Vocabulary": "data.dataset",
+    "Pairs": "data.dataset",
+    "TableRows": "data.dataset",
+    "Corpus": "data.text",
+    "ExportTimes": "data.export_times",
+    "SyntheticData": "data.synthetic",
+    "Comparison": "reporting.comparison",
+    "Sweep": "experiments.sweep",
+    "Evaluation": "experiments.evaluate",
+    "Publication": "experiments.publish",
+    "Embeddings": "serving.embeddings",
+    "CaptionedTable": "reporting.tables",
+    "DeviceScores": "retrieval.scores",
+    "Verdict": "reporting.verdict",
 }
 _FUNCTIONAL_MODULES = ("coverage", "losses", "training")
 __all__ = list(_EXPORT_MODULES)

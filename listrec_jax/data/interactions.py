@@ -84,7 +84,7 @@ class Histories:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Feedback:
-    """The training data of a model."""
+    """The training data of a model, with `user_count` users, `list_count` lists and `item_count` items."""
 
     item_positions: csr_array  # [lists, items] each item's position in the list, from 1
     consumed: csr_array  # [users, items] ones

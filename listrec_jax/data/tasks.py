@@ -13,6 +13,8 @@ type Kind = Literal["user", "list", "item"]
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """The roles that a value of `config.task` gives to the users, lists and items."""
+
     name: str
     query: Kind  # What has the role of a user.
     target: Kind  # What has the role of a list.
