@@ -90,6 +90,8 @@ def find_referenced_types(value: typing.Any) -> Iterator[typing.Any]:
         namespace = vars(importlib.import_module(owner.__module__))
         for node in ast.walk(annotation):
             referenced = namespace.get(node.id) if isinstance(node, ast.Name) else None
+            if isinstance(node, ast.Attribute):
+                referenced = getattr(namespace.get(ast.unparse(node.value)), node.attr, None)
             if getattr(referenced, "__module__", "").startswith("listrec_jax"):
                 yield referenced
 

@@ -24,9 +24,7 @@ _OPTIONAL_METRICS = ("precision", "mrr", "map", "hit_rate", "mean_popularity", "
 class Comparison:
     """The result of `compare`."""
 
-    table: (
-        pd.DataFrame
-    )  # By model: each metric's mean, "sd", "low" and "high"; seconds; p of `tested_metric`.
+    table: pd.DataFrame  # By model: each metric's mean, "sd", "low" and "high"; seconds; p.
     differences: pd.DataFrame  # By model and shown metric: the difference from the baseline, its bounds, p.
     slices: pd.DataFrame
     slice_counts: dict[str, int]  # The users of each slice.

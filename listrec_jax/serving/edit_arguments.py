@@ -39,9 +39,7 @@ class ListEdits:
     """The valid fields of each list, and the errors of the others. An error must not lose a restriction."""
 
     values: dict[str, FieldValues] = dataclasses.field(default_factory=dict)
-    errors: list[tuple[str | None, ListrecError]] = dataclasses.field(
-        default_factory=list
-    )  # with the list id
+    errors: list[tuple[str | None, ListrecError]] = dataclasses.field(default_factory=list)  # by list id
 
     @property
     def restricted_ids(self) -> set[str]:

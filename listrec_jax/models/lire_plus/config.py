@@ -13,9 +13,7 @@ class LirePlusConfig(ModelConfig):
     rank: Annotated[int, Setting("Size of each item's feature vector.", minimum=1)] = 256
     text: Annotated[bool, Setting("Whether the text of items and lists contributes to the features.")] = True
     item_signal: Annotated[bool, Setting("Whether to use the signal of the user's items in a list.")] = True
-    calibration: Annotated[bool, Setting("Whether lists with few followers get offsets, on validation.")] = (
-        True
-    )
+    calibration: Annotated[bool, Setting("Whether to calibrate lists with few followers.")] = True
     overlaps: Annotated[int, Setting("Neighbors of each list by shared items; 0 disables the signal.")] = 64
     cofollows: Annotated[int, Setting("Neighbors of each list by followers; 0 disables the signal.")] = 100
     hide: Annotated[
