@@ -71,4 +71,5 @@ def test_edited_data_has_the_words_of_its_texts():
     edited = data.with_list_items({1: [0], 3: [], 4: []}, np.arange(5), texts)
     assert (edited.list_words != hash_words(texts)).nnz == 0
     assert edited.is_added.tolist() == [False, False, False, True, True]
-    assert edited.has_known_words.tolist() == [True, False, False, True, False]
+    # "deep" has left the text of list 1, but the model was trained with it. "Lake" is new.
+    assert edited.has_known_words.tolist() == [True, False, False, True, True]
