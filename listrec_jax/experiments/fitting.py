@@ -117,14 +117,14 @@ def _make_validation(model: Model, config: ConfigDict, evaluator: Evaluator) -> 
     )
 
 
-def _make_calibrator(model: Model, evaluator: Evaluator) -> Callable[[PyTree, TrainState], PyTree]:
+def _make_calibrator(model: Model, evaluator: Evaluator) -> Callable[[PyTree, int], PyTree]:
     """Returns a function that calibrates in rounds 1, 2, 4, 8, …. `advance` keeps the last result."""
     if not isinstance(model, CalibratedModel):
         return lambda state, _: state
     histories, mask, ground_truth, _ = evaluator.select_users("validation")
 
-    def calibrate_state(state: PyTree, previous: TrainState) -> PyTree:
-        is_due = (previous.round + 1).bit_count() == 1
+    def calibrate_state(state: PyTree, round_number: int) -> PyTree:
+        is_due = round_number.bit_count() == 1
         return model.calibrate_state(state, histories, mask, ground_truth) if is_due else state
 
     return calibrate_state

@@ -155,7 +155,7 @@ class Publisher:
         """
         version, current_version = self.pointer.last_version + 1, next(iter(self.pointer.versions), 0)
         try:
-            self.append_entries([])
+            self._prepare_log()
             _copy_run(source.run.directory.path, self.live.get_run_path(version))
             self.live.log.remove_entries(
                 reconciliation.list_abandoned_markers(self.read_entries(), current_version)
@@ -200,11 +200,15 @@ class Publisher:
                 atomic.remove_path(path)
 
     def append_entries(self, entries: Sequence[Entry]) -> None:
+        self._prepare_log()
+        self.live.log.append_entries(entries)
+
+    def _prepare_log(self) -> None:
+        """Creates the log before the first publication. After that, a missing log is an error."""
         if not self.pointer.versions:
             self._write_pointer(self.pointer)  # Identifies the directory to the next publisher after a crash.
             self.live.log.create_if_missing()
         self.live.log.check_exists()
-        self.live.log.append_entries(entries)
 
     def _compact_log(self) -> None:
         versions = [

@@ -42,8 +42,8 @@ class Validation:
     metric_name: str
     patience: int
     min_relative_gain: float = 0.0
-    # Takes a round's state and the progress before it.
-    calibrate_state: Callable[[PyTree, TrainState], PyTree] = lambda state, _: state
+    # Takes a round's state and its number.
+    calibrate_state: Callable[[PyTree, int], PyTree] = lambda state, _: state
     is_lower_better: bool = False
 
     def get_value(self, metrics: RoundMetrics) -> float:
@@ -104,7 +104,7 @@ def iterate_rounds(
         check_parameter_bounds(diagnostics, limit=np.inf)
         metrics = {"round": round_number} | {name: float(value) for name, value in diagnostics.items()}
         if validation:
-            state = validation.calibrate_state(state, train_state)
+            state = validation.calibrate_state(state, round_number)
             metrics |= validation.evaluate_state(state)
 
         is_best = validation is None or validation.is_best(metrics, train_state.curve)

@@ -187,7 +187,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         return dataclasses.replace(state, calibration=calibration)
 
     def prepare_state(self, state: LirePlusState) -> HostScorer | DeviceScorer:
-        group_offsets = np.append(_get_calibration(state), np.float32(0))
+        group_offsets = _get_group_offsets(state)
         if isinstance(state.params.list_embeddings, np.ndarray):
             list_inputs = features.compute_list_inputs(self.data, state.features)
             tables = scoring.compute_list_tables(state.params, list_inputs, group_offsets)
@@ -202,9 +202,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     ) -> HostScorer:
         list_inputs = features.compute_list_inputs(self.data, state.features, lists)
         params = dataclasses.replace(state.params, list_embeddings=state.params.list_embeddings[lists])
-        rows = scoring.compute_list_tables(
-            params, list_inputs, np.append(_get_calibration(state), np.float32(0))
-        )
+        rows = scoring.compute_list_tables(params, list_inputs, _get_group_offsets(state))
         return HostScorer(
             state.params,
             previous.tables.replace_lists(lists, rows),
@@ -241,6 +239,11 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
 
 def _get_calibration(state: LirePlusState) -> np.ndarray:
     return np.zeros(calibration.GROUP_COUNT, np.float32) if state.calibration is None else state.calibration
+
+
+def _get_group_offsets(state: LirePlusState) -> np.ndarray:
+    """Returns [groups + 1]. The last group has no offset."""
+    return np.append(_get_calibration(state), np.float32(0))
 
 
 def _to_host_scorer(scorer: HostScorer | DeviceScorer) -> HostScorer:
