@@ -18,17 +18,55 @@ from listrec_jax.config import CONFIG_SECTIONS, list_config_names, load_config
 from listrec_jax.models.base import ConfiguredModel
 from listrec_jax.models.hyperparameters import SearchSpace
 from listrec_jax.models.registry import BUILT_IN_MODELS
+from listrec_jax.serving import request
 
-API_MODULES = ("listrec_jax", "listrec_jax.losses", "listrec_jax.training", "listrec_jax.coverage")
+API_MODULES = (
+    "listrec_jax",
+    "listrec_jax.losses",
+    "listrec_jax.training",
+    "listrec_jax.coverage",
+    "listrec_jax.nn",
+    "listrec_jax.models.abilities",
+)
 NOTICE = "Generated from the code by `python docs/generate.py`. Do not edit it by hand."
 MAX_SIGNATURE_LENGTH = 100
 # The other methods of these classes serve the package itself, and can change in any release.
 PUBLIC_METHODS = {
-    "Feedback": ("list_items", "item_lists", "list_words", "list_followers", "is_added", "get_histories"),
+    "Feedback": (
+        "list_items",
+        "item_lists",
+        "list_words",
+        "list_followers",
+        "is_added",
+        "get_histories",
+        "get_sequences",
+        "get_list_sequences",
+    ),
+    "Histories": (
+        "is_known",
+        "users",
+        "get_user_indices",
+        "get_sequences",
+        "take_rows",
+        "from_unknown_users",
+    ),
+    "Sequences": ("mask", "causal_mask"),
+    "LirePlus": ("signals", "compute_loss"),
+    "IndexMapping": ("is_matched", "map_table"),
     "Mask": ("to_dense",),
     "Vocabulary": ("index",),
     **dict.fromkeys(
-        ("Catalog", "Corpus", "DeviceScores", "ExportTimes", "Pairs", "Ranking", "TableRows"), ()
+        (
+            "Catalog",
+            "CatalogMapping",
+            "Corpus",
+            "DeviceScores",
+            "ExportTimes",
+            "Pairs",
+            "Ranking",
+            "TableRows",
+        ),
+        (),
     ),
 }
 
@@ -79,6 +117,8 @@ def find_referenced_types(value: typing.Any) -> Iterator[typing.Any]:
     """Yields the package's classes and aliases in the annotations that the reference shows for `value`."""
     if isinstance(value, typing.TypeAliasType):
         annotations = [(value, parse_alias(value).value)]
+    elif getattr(value, "__module__", "") == request.__name__:
+        annotations = [(value, ast.parse(field.type)) for field in dataclasses.fields(value)]
     else:
         annotations = [
             (owner, annotation)
@@ -153,6 +193,8 @@ def render_definition(name: str, value: typing.Any) -> Iterator[str]:
         return
     assert isinstance(node, ast.ClassDef), f"{name} is neither a function nor a class"
     yield render_docstring(ast.get_docstring(node))
+    if value.__module__ == request.__name__:  # The methods list the fields.
+        return
     source_lines = inspect.getsource(value).splitlines()
     members = [member for _, member in list_members(value)]
     fields = [member for member in members if isinstance(member, ast.AnnAssign)]
@@ -163,8 +205,16 @@ def render_definition(name: str, value: typing.Any) -> Iterator[str]:
     for member in members:
         if isinstance(member, ast.FunctionDef):
             yield f"#### `{name}.{member.name}`"
-            yield render_signature(member)
-            yield render_docstring(ast.get_docstring(member))
+            method = inspect.getattr_static(value, member.name)
+            if hasattr(method, "__signature__"):  # It takes the fields of a request.
+                parameters = str(method.__signature__.replace(return_annotation=None)).replace("'", "")
+                expanded = ast.parse(f"def {member.name}{parameters}: ...").body[0]
+                expanded.returns = member.returns
+                yield render_signature(expanded)
+                yield render_docstring(method.__doc__)
+            else:
+                yield render_signature(member)
+                yield render_docstring(ast.get_docstring(member))
 
 
 def render_signature(node: ast.FunctionDef) -> str:

@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from listrec_jax.data.dataset import TableRows as TableRows
     from listrec_jax.data.dataset import Vocabulary as Vocabulary
     from listrec_jax.data.export_times import ExportTimes as ExportTimes
+    from listrec_jax.data.id_matching import CatalogMapping as CatalogMapping
+    from listrec_jax.data.id_matching import IndexMapping as IndexMapping
     from listrec_jax.data.interactions import Feedback as Feedback
     from listrec_jax.data.interactions import Histories as Histories
     from listrec_jax.data.readers.layouts import from_frames as from_frames
     from listrec_jax.data.readers.layouts import read as read
     from listrec_jax.data.readers.tfds import download as download
+    from listrec_jax.data.sequences import Sequences as Sequences
     from listrec_jax.data.synthetic import SyntheticData as SyntheticData
     from listrec_jax.data.synthetic import generate as generate
     from listrec_jax.data.tasks import Task as Task
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from listrec_jax.errors import ListrecError as ListrecError
     from listrec_jax.evaluation.metric_registry import register_metric as register_metric
     from listrec_jax.experiments.compare import compare as compare
+    from listrec_jax.experiments.custom_models import register_listwise as register_listwise
     from listrec_jax.experiments.custom_models import register_pairwise as register_pairwise
     from listrec_jax.experiments.evaluate import Evaluation as Evaluation
     from listrec_jax.experiments.evaluate import evaluate as evaluate
@@ -33,12 +37,14 @@ if TYPE_CHECKING:
     from listrec_jax.experiments.sweep import Sweep as Sweep
     from listrec_jax.experiments.sweep import sweep as sweep
     from listrec_jax.experiments.train import train as train
-    from listrec_jax.models.base import Contribution as Contribution
-    from listrec_jax.models.base import HistoryTerms as HistoryTerms
     from listrec_jax.models.base import Model as Model
-    from listrec_jax.models.base import TermReason as TermReason
+    from listrec_jax.models.explanations import Contribution as Contribution
+    from listrec_jax.models.explanations import HistoryTerms as HistoryTerms
+    from listrec_jax.models.explanations import TermReason as TermReason
     from listrec_jax.models.hyperparameters import SearchSpace as SearchSpace
+    from listrec_jax.models.lire_plus.model import LirePlus as LirePlus
     from listrec_jax.models.registry import register as register
+    from listrec_jax.models.warm_start import PreviousState as PreviousState
     from listrec_jax.reporting.comparison import Comparison as Comparison
     from listrec_jax.reporting.tables import CaptionedTable as CaptionedTable
     from listrec_jax.reporting.verdict import Verdict as Verdict
@@ -52,10 +58,15 @@ if TYPE_CHECKING:
     from listrec_jax.serving.recommender import Recommender as Recommender
     from listrec_jax.serving.recommender import load as load
     from listrec_jax.serving.recommender import predict as predict
+    from listrec_jax.serving.request import ListsForItemRequest as ListsForItemRequest
+    from listrec_jax.serving.request import Request as Request
+    from listrec_jax.serving.request import SimilarListsRequest as SimilarListsRequest
+    from listrec_jax.serving.results import ResultTable as ResultTable
 
 # Each name is imported from its module on first use, so that `--help` does not import JAX.
 _EXPORT_MODULES = {
     "register_pairwise": "experiments.custom_models",
+    "register_listwise": "experiments.custom_models",
     "load_config": "config",
     "Dataset": "data.dataset",
     "from_frames": "data.readers.layouts",
@@ -84,9 +95,9 @@ _EXPORT_MODULES = {
     "Histories": "data.interactions",
     "Mask": "retrieval.masks",
     "Ranking": "retrieval.scores",
-    "Contribution": "models.base",
-    "HistoryTerms": "models.base",
-    "TermReason": "models.base",
+    "Contribution": "models.explanations",
+    "HistoryTerms": "models.explanations",
+    "TermReason": "models.explanations",
     "Task": "data.tasks",
     "Catalog": "data.dataset",
     "Vocabulary": "data.dataset",
@@ -103,8 +114,17 @@ _EXPORT_MODULES = {
     "CaptionedTable": "reporting.tables",
     "DeviceScores": "retrieval.scores",
     "Verdict": "reporting.verdict",
+    "Sequences": "data.sequences",
+    "LirePlus": "models.lire_plus.model",
+    "Request": "serving.request",
+    "SimilarListsRequest": "serving.request",
+    "ListsForItemRequest": "serving.request",
+    "ResultTable": "serving.results",
+    "PreviousState": "models.warm_start",
+    "CatalogMapping": "data.id_matching",
+    "IndexMapping": "data.id_matching",
 }
-_FUNCTIONAL_MODULES = ("coverage", "losses", "training")
+_FUNCTIONAL_MODULES = ("coverage", "losses", "nn", "training")
 __all__ = list(_EXPORT_MODULES)
 
 

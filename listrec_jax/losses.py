@@ -193,3 +193,18 @@ def compute_sampled_softmax_loss(
     return jnp.sum(target_weights, axis=-1) * log_normalizer - jnp.sum(
         target_weights * target_logits, axis=-1
     )
+
+
+def compute_softmax_loss(target_logit: Array, negative_logits: Array) -> jax.Array:
+    """Returns the cross-entropy of one target under a softmax over itself and its negatives.
+
+        ln(exp(x) + Σ_k exp(x_k)) − x
+
+    Args:
+        target_logit: x, [...].
+        negative_logits: x_k, [..., negatives].
+
+    >>> print(f"{compute_softmax_loss(0.0, jnp.zeros(3)):.4f}")
+    1.3863
+    """
+    return jax.nn.softplus(jax.nn.logsumexp(negative_logits, axis=-1) - target_logit)

@@ -14,12 +14,12 @@ import pytest
 from scipy.sparse import issparse
 
 import listrec_jax as listrec
-from listrec_jax._internal import csr
+from listrec_jax._internal import csr, parallel
 from listrec_jax.config import flatten_config
 from listrec_jax.data import splits
 from listrec_jax.evaluation.evaluator import Evaluator
 from listrec_jax.experiments import fitting
-from listrec_jax.models import registry
+from listrec_jax.models import operations, registry
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.storage import checkpoints
 
@@ -89,7 +89,9 @@ def compute_all_scores(model, state, histories):
     """Returns the [users, lists] scores that `rank_lists` computes."""
     scores = np.zeros(histories.lists.shape)
     mask = Mask(np.ones(model.data.list_count, bool), csr.make_empty(*scores.shape))
-    model.rank_lists(model.prepare_state(state), histories, mask, 1, scores.__setitem__)
+    operations.rank_lists(
+        model, model.prepare_state(parallel.copy_to_host(state)), histories, mask, 1, scores.__setitem__
+    )
     return scores
 
 

@@ -95,13 +95,6 @@ def normalize_vectors[T: Array](vectors: T) -> T:
     return vectors / xp.sqrt(xp.maximum(squared_norms, MIN_SQUARED_NORM))
 
 
-def sum_by_index(values: Array, indices: Array, length: int) -> Array:
-    """Returns [length] float32 sums, where each of `values` is added at its entry of `indices`."""
-    if isinstance(values, np.ndarray):
-        return np.bincount(indices, values, length).astype(np.float32)
-    return jax.ops.segment_sum(values, indices, length)
-
-
 def compute_segment_prefix_sums(rows: Array, segment_starts: Array) -> Array:
     """Returns the cumulative sums of `rows` [n, width], restarted at each of `segment_starts` [segments + 1].
 

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array, hstack, vstack
+from scipy.sparse import csr_array, csr_matrix, vstack
+from sparse_dot_topn import sp_matmul_topn
 
-from listrec_jax._internal.parallel import map_in_threads
+from listrec_jax._internal.parallel import map_in_threads, map_row_blocks
 from listrec_jax._internal.resources import MAX_INDEX, check_index_range
 
 MIN_NORM = 1e-12  # Replaces a norm of 0 as a divisor.
@@ -194,6 +195,20 @@ def to_padded(matrix: csr_array, values: np.ndarray, width: int, fill: float) ->
     return padded
 
 
+def split_into_segments(matrix: csr_array, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts each row into segments. Returns each one's row, and [segments, width] which slots hold an entry.
+
+    >>> rows, is_entry = split_into_segments(from_rows([[0, 1, 2], [], [1]], 3), 2)
+    >>> rows.tolist(), is_entry.astype(int).tolist()
+    ([0, 0, 2], [[1, 1], [1, 0], [1, 0]])
+    """
+    entry_counts = count_per_row(matrix)
+    segment_counts = -(-entry_counts // width)
+    run_lengths = np.column_stack([entry_counts, segment_counts * width - entry_counts]).ravel()
+    is_entry = np.tile([True, False], len(entry_counts)).repeat(run_lengths)
+    return np.arange(len(entry_counts), dtype=np.int32).repeat(segment_counts), is_entry.reshape(-1, width)
+
+
 def scale_entries(
     matrix: csr_array, *, rows: np.ndarray | None = None, columns: np.ndarray | None = None
 ) -> csr_array:
@@ -275,13 +290,6 @@ def build_in_blocks(
     return vstack(map_in_threads(build_rows, blocks), format="csr")
 
 
-def sum_to_dense(matrices: Sequence[csr_array]) -> np.ndarray:
-    """Returns the dense sum of `matrices`, without merging sparse rows or densifying each matrix."""
-    width = matrices[0].shape[1]
-    stacked = hstack(matrices, format="csr")
-    return _build_unchecked(stacked.data, stacked.indices % width, stacked.indptr, width).toarray()
-
-
 def expand_product_terms(left: csr_array, right: csr_array) -> csr_array:
     """Returns `left @ right` with a separate entry for each term of each sum.
 
@@ -292,3 +300,24 @@ def expand_product_terms(left: csr_array, right: csr_array) -> csr_array:
     )
     terms = right if selects_rows_in_order else scale_entries(right[left.indices], rows=left.data)
     return _build_unchecked(terms.data, terms.indices, terms.indptr[left.indptr], right.shape[1])
+
+
+def find_top_products(
+    queries: csr_array, vectors: csr_array, count: int, own_rows: np.ndarray | None = None
+) -> csr_array:
+    """Returns [queries, vectors] with the `count` largest dot products of each query.
+
+    With `own_rows`, it searches for one more, and leaves out each query's own row of `vectors`.
+    """
+    if not (count and vectors.nnz and queries.nnz):
+        return make_empty(queries.shape[0], vectors.shape[0])
+    postings = csr_matrix(vectors.T)
+    top_count = min(count + (own_rows is not None), vectors.shape[0])
+
+    def search_block(block: slice) -> csr_array:
+        return csr_array(sp_matmul_topn(csr_matrix(queries[block]), postings, top_n=top_count))
+
+    products = vstack(map_row_blocks(search_block, queries.shape[0]), format="csr")
+    if own_rows is None:
+        return products
+    return filter_entries(products, products.indices != repeat_per_entry(products, own_rows))

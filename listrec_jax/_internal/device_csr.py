@@ -30,16 +30,13 @@ class DeviceCsr(flax.struct.PyTreeNode):
 
     @classmethod
     def from_csr(cls, matrix: csr_array, segment_size: int = 1) -> Self:
-        segment_counts = -(-csr.count_per_row(matrix) // segment_size)
-        rows = np.arange(matrix.shape[0], dtype=np.int32).repeat(segment_counts)
+        rows, is_entry = csr.split_into_segments(matrix, segment_size)
         block_size = max(MIN_BLOCK_SIZE, -(-len(rows) // MAX_BLOCK_COUNT))
         block_count = -(-len(rows) // block_size)
-        first_slots = (np.cumsum(segment_counts) - segment_counts) * segment_size
-        slots = csr.repeat_per_entry(matrix, first_slots) + csr.get_entry_offsets(matrix)
 
         def split_blocks(entries: np.ndarray, dtype: type[np.generic]) -> np.ndarray:
-            padded = np.zeros(block_count * block_size * segment_size, dtype)
-            padded[slots] = entries
+            padded = np.zeros((block_count * block_size, segment_size), dtype)
+            padded[: len(rows)][is_entry] = entries
             return padded.reshape(block_count, block_size, segment_size).swapaxes(1, 2)
 
         return cls(

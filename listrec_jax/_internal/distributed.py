@@ -1,44 +1,21 @@
-"""Coordination between the processes of a multi-host run, and the limits of a forked process."""
+"""Coordination between the processes of a multi-host run."""
 
-import os
 import signal
-import sys
 import threading
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 from jax.experimental import multihost_utils
 
+from listrec_jax._internal import forking
 from listrec_jax.errors import ListrecError
-
-# The ids of the processes that forked after JAX, or Orbax's TensorStore, had started its threads.
-_forks_with_running_backend: set[int] = set()
-
-
-def _record_fork() -> None:
-    if xla_bridge.backends_are_initialized() or "tensorstore" in sys.modules:
-        _forks_with_running_backend.add(os.getpid())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_record_fork)
-
-
-def check_jax_usable() -> None:
-    """Raises `ListrecError` in a process forked after JAX or TensorStore started, which cannot use them."""
-    if _forks_with_running_backend - {os.getpid()}:
-        raise ListrecError(
-            "cannot train in a process that was forked after JAX or Orbax had started; "
-            'start the process with multiprocessing.get_context("spawn")'
-        )
 
 
 def connect_hosts(coordinator: str, count: int, index: int, *, timeout: int) -> None:
     """Joins process `index` of `count`. Without `coordinator`, JAX queries Slurm or the TPU runtime."""
     if jax.distributed.is_initialized():
         return
-    if xla_bridge.backends_are_initialized():
+    if forking.has_jax_started():
         raise ListrecError("hosts.enabled requires a process that has not run any JAX computation yet")
     # SIGTERM must end the process at once. JAX's preemption service would consume the signal, and a Python
     # handler cannot run while a collective operation waits for another host.

@@ -1,7 +1,7 @@
 """Parallel maps: data-parallel steps over all hosts, row maps over local devices, and thread pools."""
 
 import functools
-import os
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from listrec_jax._internal import forking
 from listrec_jax._internal.resources import get_cpu_count
 from listrec_jax.types import Array, PyTree
 
 AXIS_NAME = "devices"
 MIN_DEVICE_CELLS = 2**18  # NumPy finishes a smaller job in less time than a device dispatch takes.
 MAX_THREAD_COUNT = 4
-_IMPORTING_PROCESS_ID = os.getpid()
+ROW_BLOCK_SIZE = 2048  # Fixed, so that results do not depend on the number of cores.
 
 
 @functools.cache
@@ -109,14 +110,9 @@ def sum_across_devices[T](tree: T) -> T:
     return tree if jax.device_count() == 1 else lax.psum(tree, AXIS_NAME)
 
 
-def is_forked_process() -> bool:
-    """Returns whether this process was forked after importing the package. A jitted call may then hang."""
-    return os.getpid() != _IMPORTING_PROCESS_ID
-
-
 def should_use_device(cell_count: int) -> bool:
     """Returns whether a job over `cell_count` array elements should run in JAX instead of NumPy."""
-    return cell_count > MIN_DEVICE_CELLS and not is_forked_process()
+    return cell_count > MIN_DEVICE_CELLS and forking.is_usable(forking.JAX)
 
 
 @functools.cache
@@ -156,6 +152,18 @@ def map_rows[T](
     return jax.tree.map(concatenate_blocks, *results)
 
 
+def map_padded_blocks(function: Callable[[PyTree], Array], rows: PyTree, block_size: int) -> np.ndarray:
+    """Maps a jitted `function` over blocks of the host arrays `rows`, with two shapes: 1 and `block_size`."""
+    row_count = len(jax.tree.leaves(rows)[0])
+    block_size = 1 if row_count == 1 else block_size
+    results = []
+    with jax.transfer_guard("allow"):
+        for start in range(0, row_count, block_size):
+            indices = np.arange(start, start + block_size).clip(max=row_count - 1)
+            results.append(np.asarray(function(jax.tree.map(operator.itemgetter(indices), rows))))
+    return np.concatenate(results)[:row_count]
+
+
 def map_in_threads[Job, Result](function: Callable[[Job], Result], jobs: Iterable[Job]) -> list[Result]:
     """Maps `function` over `jobs` in a thread pool, which overlaps host work with device work."""
     jobs = list(jobs)
@@ -163,3 +171,12 @@ def map_in_threads[Job, Result](function: Callable[[Job], Result], jobs: Iterabl
         return [function(job) for job in jobs]
     with ThreadPoolExecutor(min(get_cpu_count(), MAX_THREAD_COUNT)) as pool:
         return list(pool.map(function, jobs))
+
+
+def map_row_blocks[Result](function: Callable[[slice], Result], row_count: int) -> list[Result]:
+    """Returns `function(block)` for consecutive blocks of rows, computed on every core."""
+    blocks = [slice(start, start + ROW_BLOCK_SIZE) for start in range(0, row_count, ROW_BLOCK_SIZE)]
+    if len(blocks) == 1:
+        return [function(blocks[0])]
+    with ThreadPoolExecutor(get_cpu_count()) as pool:
+        return list(pool.map(function, blocks))

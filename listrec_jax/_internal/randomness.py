@@ -1,11 +1,16 @@
 """Random numbers derived from a JAX key, without the compilation cost of JAX's default generator."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import sequential_vmap
 
+from listrec_jax._internal.hashing import derive_seeds
 from listrec_jax.types import Key
+
+_SECOND_SEED_COUNTER = 2**31 - 1
 
 
 def get_key_data(key: Key) -> jax.Array:
@@ -28,11 +33,14 @@ def split_key(key: Key, count: int) -> list[jax.Array]:
     return list(make_host_rng(key).integers(2**32, size=(count, 2), dtype=np.uint32))
 
 
+def derive_device_seed(key: Key) -> jax.Array:
+    """Returns a uint32 seed for the functions of `hashing`."""
+    return functools.reduce(derive_seeds, get_key_data(key), jnp.uint32(0))
+
+
 def sample_random_bits(key: Key, shape: tuple[int, ...], stream: jax.Array | int = 0) -> jax.Array:
-    """Returns uint32 values from XLA's own generator. The streams of one key are independent."""
-    state = jnp.resize(get_key_data(key) + jnp.uint32(stream), (4,))
-    # XLA's generator has one state, so JAX's own rule for `vmap` would use only the first key.
-    sample_bits = sequential_vmap(
-        lambda state: jax.random.bits(jax.random.wrap_key_data(state, impl="rbg"), shape, jnp.uint32)
-    )
-    return sample_bits(state)
+    """Returns uint32 values. The streams of one key are independent."""
+    counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    first_seed = derive_seeds(derive_device_seed(key), stream)
+    # With one round of hashing, every stream would be a window of the same sequence.
+    return derive_seeds(derive_seeds(first_seed, counters), derive_seeds(first_seed, _SECOND_SEED_COUNTER))

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from listrec_jax.cli.recommend_flags import ID_FLAGS
 from listrec_jax.data.readers import formats
 from listrec_jax.data.readers.columns import ColumnSpec
 from listrec_jax.data.readers.streams import get_format_suffix, iter_lines
@@ -16,11 +15,12 @@ type FlagIds = list[str] | dict[str, list[str]]
 """Ids for every user, or by user id."""
 
 _TEXT_SUFFIXES = (".txt", "")
+_ID_COLUMNS = {"users": "user_id", "items": "item_id", "lists": "list_id", "similar_to": "list_id"}
 
 
 def collect_ids(name: str, flag_ids: list[str] | None, paths: Sequence[Path], task: Task) -> FlagIds | None:
     """Returns the union of `--name` and of every `--name_file`, or None if neither was given."""
-    column = ID_FLAGS[name].column or task.target_column
+    column = _ID_COLUMNS.get(name, task.target_column)
     sources = [_read_id_file(path, column, task.query_column) for path in paths]
     if flag_ids is not None:
         sources.append(flag_ids)

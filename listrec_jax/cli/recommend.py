@@ -1,9 +1,11 @@
 """The commands `listrec recommend` and `listrec predict`."""
 
+import dataclasses
 import json
 import sys
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,10 @@ from listrec_jax.cli import id_files
 from listrec_jax.cli.output import format_table, write_output
 from listrec_jax.cli.recommend_flags import ID_FLAGS
 from listrec_jax.data.readers.list_edits import read_list_edits
-from listrec_jax.data.tasks import COMPLETE_LISTS, TASKS
+from listrec_jax.data.tasks import TASKS, Task
 from listrec_jax.errors import ListrecError
-from listrec_jax.serving.recommender import Recommender
+from listrec_jax.serving.request import ListsForItemRequest, Request, ResultFilter, SimilarListsRequest
 from listrec_jax.storage import files
-
-_USER_FLAGS = ("all_users", "include_seen", "fallback", "explain", "variety", "novelty", "diversity")
 
 
 def run_recommend(options: Namespace) -> None:
@@ -44,7 +44,7 @@ def run_recommend(options: Namespace) -> None:
         )
     if withdrawn_ids := ids.pop("withdraw"):
         recommender.withdraw(**{f"{task.target}s": withdrawn_ids}, persist=False)
-    result = _query_recommender(recommender, options, ids)
+    result = recommender.answer_request(_build_request(options, ids, task)).to_frame()
 
     if "reason_ids" in result:
         result["reason_ids"] = _format_reason_ids(result["reason_ids"], suffix)
@@ -77,39 +77,41 @@ def _format_reason_ids(reason_ids: pd.Series, suffix: str) -> pd.Series:
     return reason_ids.map(json.JSONEncoder(ensure_ascii=False).encode) if suffix == ".csv" else reason_ids
 
 
-def _query_recommender(recommender: Recommender, options: Namespace, ids: dict[str, Any]) -> pd.DataFrame:
-    query_ids = ids.pop("similar_to")
-    arguments = {"k": options.k, "allow": ids.pop("allow"), "block": ids.pop("block")} | _collect_filters(
-        options
-    )
-    user_arguments = ids | {name: getattr(options, name) for name in _USER_FLAGS}
-    weight = {} if options.popularity_weight is None else {"popularity_weight": options.popularity_weight}
-
-    if options.all_lists and recommender.task == COMPLETE_LISTS.name:
-        user_arguments["all_lists"] = True
-    elif options.all_lists:
-        _reject_flags("--all_lists", user_arguments | {"popularity_weight": weight, "similar_to": query_ids})
-        return recommender.similar_lists(all_lists=True, **arguments)
-    if query_ids is not None:
-        other_flags = {"popularity_weight": weight, "for_item": options.for_item}
-        _reject_flags("--similar_to", user_arguments | other_flags)
-        is_single_query = len(query_ids) == 1 and not options.similar_to_file
-        return recommender.similar_lists(query_ids[0] if is_single_query else query_ids, **arguments)
-    if options.for_item is not None:
-        _reject_flags("--for_item", user_arguments)
-        return recommender.lists_for_item(options.for_item, **arguments, **weight)
-    return recommender.recommend(**arguments, **user_arguments, **weight)
+def _build_request(
+    options: Namespace, ids: dict[str, Any], task: Task
+) -> Request | SimilarListsRequest | ListsForItemRequest:
+    values = vars(options) | ids | _collect_filters(options)
+    given = {
+        field.name: values[field.name]
+        for field in dataclasses.fields(Request)
+        if values[field.name] != field.default
+    }
+    given |= {name: values[name] for name in ("similar_to", "for_item") if values[name] is not None}
+    if options.all_lists and task.query != "list":
+        _check_flags(given, SimilarListsRequest, "--all_lists")
+        return SimilarListsRequest(**given)
+    if "similar_to" in given:
+        list_ids = given.pop("similar_to")
+        is_single_query = len(list_ids) == 1 and not options.similar_to_file
+        _check_flags(given, SimilarListsRequest, "--similar_to")
+        return SimilarListsRequest(list_ids[0] if is_single_query else list_ids, **given)
+    if "for_item" in given:
+        item_id = given.pop("for_item")
+        _check_flags(given, ListsForItemRequest, "--for_item")
+        return ListsForItemRequest(item_id, **given)
+    return Request(**given)
 
 
 def _collect_filters(options: Namespace) -> dict[str, Any]:
     """Repeated values of one column add up in `--where`; in `--max_per`, the lowest limit applies."""
     where: dict[str, list[str]] = defaultdict(list)
-    for column, values in options.where:
+    for column, values in options.where or ():
         where[column] += values
-    return {"where": where or None, "max_per": dict(sorted(options.max_per, reverse=True))}
+    return {"where": where or None, "max_per": dict(sorted(options.max_per or (), reverse=True)) or None}
 
 
-def _reject_flags(query_flag: str, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        if value:
+def _check_flags(names: Iterable[str], request_class: type[ResultFilter], query_flag: str) -> None:
+    field_names = [field.name for field in dataclasses.fields(request_class)]
+    for name in names:
+        if name not in field_names:
             raise ListrecError(f"--{name} does not apply to {query_flag}")

@@ -1,8 +1,9 @@
 """The flags of `listrec recommend` and `listrec predict`."""
 
 import argparse
+import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from listrec_jax.cli.flag_types import (
     StoreOnce,
@@ -10,21 +11,19 @@ from listrec_jax.cli.flag_types import (
     add_plugin_flag,
     split_commas,
 )
+from listrec_jax.serving.request import Request
 
 
-class IdFlag(NamedTuple):
-    column: str | None  # What `--NAME_file` reads from a table; None for the id of what is recommended.
-    description: str
+def _describe_field(field: dataclasses.Field[Any]) -> str:
+    return field.metadata["description"].replace("`", "")
 
 
+# The flags that take ids, and their descriptions. Each has a --NAME_file too.
 ID_FLAGS = {
-    "users": IdFlag("user_id", "known users (default: one anonymous user)"),
-    "items": IdFlag("item_id", "items to add to the history, or to the list"),
-    "lists": IdFlag("list_id", "followed lists to add to the history, or the lists to complete"),
-    "allow": IdFlag(None, "recommend only these lists or items"),
-    "block": IdFlag(None, "never recommend these"),
-    "withdraw": IdFlag(None, "never recommend these, nor name them in explanations"),
-    "similar_to": IdFlag("list_id", "return lists similar to each of these"),
+    field.name: _describe_field(field) for field in dataclasses.fields(Request) if "Ids" in str(field.type)
+} | {
+    "withdraw": "Lists neither to return nor to name in explanations.",
+    "similar_to": "Returns lists similar to each of these.",
 }
 
 
@@ -63,54 +62,36 @@ def add_predict_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+_OPTIONS_BY_ANNOTATION: dict[object, dict[str, Any]] = {
+    "bool": {"action": "store_true"},
+    "int": {"type": int},
+    "float": {"type": float},
+    "PerUserWeight": {"type": float},
+    "Where": {"action": "append", "type": _parse_where, "metavar": "COLUMN=VALUES"},
+    "MaxPer": {"action": "append", "type": _parse_max_per, "metavar": "COLUMN=N"},
+}
+
+
 def add_recommend_flags(parser: argparse.ArgumentParser) -> None:
     _add_run_flags(parser)
-    add_flag = parser.add_argument
-    add_flag("--k", type=int, default=10, help="results per user or list (default: %(default)s)")
-
     id_group = parser.add_argument_group(
         "ids",
         "Separate ids with commas, or use --NAME_file: a .txt file with one id per line, or a table,\n"
         "in which a user_id column makes the ids per user. Repeated flags and files add up.",
     )
-    for name, flag in ID_FLAGS.items():
+    for name, description in ID_FLAGS.items():
         id_group.add_argument(
-            f"--{name}", action="extend", type=split_commas, metavar="IDS", help=flag.description
+            f"--{name}", action="extend", type=split_commas, metavar="IDS", help=description
         )
         add_files_flag(id_group, f"--{name}_file")
-
-    add_query_flag = parser.add_mutually_exclusive_group().add_argument
-    add_query_flag("--all_users", action="store_true", help="every known user")
-    add_query_flag(
-        "--all_lists", action="store_true", help="for every public list: similar lists, or its completion"
+    id_group.add_argument(
+        "--for_item", action=StoreOnce, metavar="ITEM", help="Returns the best lists with this item."
     )
-    add_query_flag("--for_item", action=StoreOnce, metavar="ITEM", help="the best lists with this item")
-
+    for field in dataclasses.fields(Request):
+        if field.name not in ID_FLAGS:
+            description = _describe_field(field) + (" (default: %(default)s)" if field.default else "")
+            options = _OPTIONS_BY_ANNOTATION[field.type]
+            parser.add_argument(f"--{field.name}", default=field.default, help=description, **options)
     add_files_flag(
-        parser,
-        "--add_lists",
-        "a list_items table, with optional columns of lists, to apply for this call",
+        parser, "--add_lists", "A list_items table, with optional columns of lists, to apply for this call."
     )
-    add_flag(
-        "--where",
-        action="append",
-        default=[],
-        type=_parse_where,
-        metavar="COLUMN=VALUES",
-        help="only lists with one of these values of an attribute or owner_id; repeat for more columns",
-    )
-    add_flag(
-        "--max_per",
-        action="append",
-        default=[],
-        type=_parse_max_per,
-        metavar="COLUMN=N",
-        help="at most N results of a query with the same value of an attribute or owner_id",
-    )
-    add_flag("--include_seen", action="store_true", help="include lists that the user follows")
-    add_flag("--fallback", action="store_true", help="give unknown users popular lists instead of an error")
-    add_flag("--explain", action="store_true", help="add the reason for each result")
-    add_flag("--popularity_weight", type=float, help="scales the popularity term of a score (default: 1)")
-    add_flag("--variety", type=float, default=0.0, help="0 to 1: weight of uncovered items against the score")
-    add_flag("--novelty", type=float, help="coverage models: weight of items not yet consumed")
-    add_flag("--diversity", type=float, help="coverage models: weight of the spread over topics")

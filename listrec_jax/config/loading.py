@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config.overrides import assign_setting
 from listrec_jax.config.sections import EvalConfig, flatten_config, make_default_config
-from listrec_jax.data.tasks import PREDICT_RATINGS, TASKS
+from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError, make_unknown_name_error
 from listrec_jax.models import registry
 from listrec_jax.storage import files
@@ -59,15 +59,15 @@ def _adapt_to_task(config: ConfigDict) -> None:
     """Switches to the model that does `config.task`, with its defaults. Values that were changed are kept."""
     if (task := TASKS.get(config.get("task"))) is None:
         return
-    if task is PREDICT_RATINGS and config.eval.select == EvalConfig.select:
-        config.eval.select = "rmse"
+    if config.eval.select == EvalConfig.select:
+        config.eval.select = task.default_metric
     name = config.model.get("name")
     if (task_model := registry.find_task_model(name, task) if name else name) == name:
         return
     original = _load_file(name)
     changes = {key: value for key, value in config.model.items() if value != original.model.get(key)}
     config.model = ConfigDict(registry.get_default_settings(task_model) | changes)
-    for key, value in registry.get_model_class(task_model).train_defaults.items():
+    for key, value in getattr(registry.get_model_class(task_model), "train_defaults", {}).items():
         if config.train[key] == original.train[key]:
             config.train[key] = value
 

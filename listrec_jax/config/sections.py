@@ -233,7 +233,7 @@ def check_training_config(config: ConfigDict) -> None:
         hyperparameters = {name: value for name, value in config.model.items() if name != "name"}
         model_class.config_class.from_mapping(hyperparameters)
     check_config(config)
-    if config.task != RECOMMEND_LISTS.name and config.eval.protocol == "thesis":
+    if TASKS[config.task].target != "list" and config.eval.protocol == "thesis":
         raise ListrecError(f"eval.protocol=thesis applies only to recommend_lists, got task={config.task}")
     if config.train.init_from == "":
         raise ListrecError("train.init_from is empty; it must name a run or a live directory")

@@ -16,7 +16,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data.categories import NO_CATEGORY, Categories
 from listrec_jax.data.export_times import ExportTimes
-from listrec_jax.data.ids import normalize_id, normalize_id_array, strip_formatting
+from listrec_jax.data.ids import strip_formatting
 from listrec_jax.data.tasks import RECOMMEND_LISTS, Task
 from listrec_jax.data.text import Corpus, join_texts
 
@@ -26,15 +26,14 @@ OWNER_COLUMN = "owner_id"
 MAX_TITLE_LENGTH = 1000
 ITEM_TIMES_DIGEST = "timestamps of list_items"
 
-# How runs of format 1 store ids that were floats: Arrow wrote 2.0000000001e+10, and pandas wrote 7.0.
-_EXPONENT_FLOAT = r"^-?\d(\.\d+)?e\+1[0-4]$"
-_WHOLE_FLOAT = r"^-?(0|[1-9]\d{0,14})\.0$"
-
 
 class Vocabulary:
     """Ids and their titles, by index."""
 
-    def __init__(self, ids: pa.Array, titles: pa.Array | None = None) -> None:
+    def __init__(
+        self, ids: pa.Array, titles: pa.Array | None = None, aliases: Mapping[str, int] | None = None
+    ) -> None:
+        self.aliases = aliases or {}  # The index of each id that is not stored in its normalized form.
         self.ids = ids.cast(pa.large_string())
         self.titles = (pa.nulls(len(ids)) if titles is None else titles).cast(pa.large_string()).fill_null("")
 
@@ -49,20 +48,7 @@ class Vocabulary:
     def find_index(self, normalized_id: str) -> int | None:
         """Returns the index of an id that `normalize_id` returned, or None if it is unknown."""
         index = self.index.get(normalized_id)
-        return self._unnormalized_index.get(normalized_id) if index is None else index
-
-    @functools.cached_property
-    def _unnormalized_index(self) -> dict[str | None, int]:
-        """Maps normalized ids to the indices of ids that are stored in another form."""
-        normalized_ids = normalize_id_array(self.ids)
-        is_changed = pc.not_equal(normalized_ids, self.ids).fill_null(False)
-        index = {normalized_ids[row].as_py(): row for row in pc.indices_nonzero(is_changed).to_pylist()}
-        is_float = pc.match_substring_regex(self.ids, _EXPONENT_FLOAT)
-        # "7.0" and "7" are distinct ids, unless every id is written as a float.
-        can_be_float = pc.or_(is_float, pc.match_substring_regex(self.ids, _WHOLE_FLOAT))
-        for row in pc.indices_nonzero(is_float if can_be_float.false_count else can_be_float).to_pylist():
-            index[normalize_id(float(self.ids[row].as_py()))] = row
-        return index
+        return self.aliases.get(normalized_id) if index is None else index
 
     @functools.cached_property
     def has_titles(self) -> bool:
@@ -94,9 +80,10 @@ class Vocabulary:
         edited = Vocabulary(
             pa.concat_arrays([self.ids, pa.array(added_ids, self.ids.type)]),
             replace_texts(self.titles, {index[edited_id]: title for edited_id, title in titles.items()}),
+            self.aliases,
         )
         # Deriving these again would take a Python loop over all ids.
-        edited.index, edited._unnormalized_index = index, self._unnormalized_index
+        edited.index = index
         if "ids_by_plain_form" in vars(self):
             edited.ids_by_plain_form = self.ids_by_plain_form | {
                 strip_formatting(key): key for key in added_ids

@@ -23,14 +23,13 @@ class IndexMapping:
     def from_vocabularies(cls, source: Vocabulary, target: Vocabulary) -> Self:
         source_indices = np.array(pc.index_in(target.ids, source.ids).fill_null(UNKNOWN_INDEX))
         target_indices = np.array(pc.index_in(source.ids, target.ids).fill_null(UNKNOWN_INDEX))
-        if (target_indices == UNKNOWN_INDEX).any():  # A format 1 run may store an id in another form.
-            unmatched = np.flatnonzero(source_indices == UNKNOWN_INDEX)
-            for target_index, target_id in zip(
-                unmatched, target.ids.take(unmatched).to_pylist(), strict=True
+        for alias, source_index in source.aliases.items():
+            target_index = target.index.get(alias)
+            if (
+                target_index is not None
+                and source_indices[target_index] == target_indices[source_index] == UNKNOWN_INDEX
             ):
-                source_index = source.find_index(target_id)
-                if source_index is not None and target_indices[source_index] == UNKNOWN_INDEX:
-                    source_indices[target_index], target_indices[source_index] = source_index, target_index
+                source_indices[target_index], target_indices[source_index] = source_index, target_index
         return cls(source_indices, target_indices)
 
     @property
@@ -53,13 +52,18 @@ class IndexMapping:
 
     def map_columns(self, matrix: csr_array) -> csr_array:
         """Returns [n, target ids] for `matrix` [n, source ids], without the entries of unmatched ids."""
+        return self.map_entries(matrix).sorted_indices()
+
+    def map_entries(self, matrix: csr_array) -> csr_array:
+        """Like `map_columns`, but each row keeps the order of its entries."""
         kept = csr.filter_entries(matrix, self.target_indices[matrix.indices] != UNKNOWN_INDEX)
         columns = self.target_indices[kept.indices]
-        mapped = csr.build_csr(csr.count_per_row(kept), columns, len(self.source_indices), kept.data)
-        return mapped.sorted_indices()
+        return csr.build_csr(csr.count_per_row(kept), columns, len(self.source_indices), kept.data)
 
 
 class CatalogMapping(NamedTuple):
+    """Matches the ids of two catalogs."""
+
     users: IndexMapping
     lists: IndexMapping
     items: IndexMapping

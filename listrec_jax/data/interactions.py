@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data import similarity
+from listrec_jax.data import sequences, similarity
 from listrec_jax.data.derived_items import multiply_item_unions
+from listrec_jax.data.sequences import Sequences
 from listrec_jax.data.text import HASHED_WORD_COUNT, Corpus, hash_words
-from listrec_jax.errors import UnsupportedError
+from listrec_jax.errors import ListrecError, UnsupportedError
 
 UNKNOWN_USER_INDEX = -1
 NEIGHBOR_COUNT = 20  # Of an added list.
+
+type HistoryKind = Literal["lists", "items"]
 
 
 def compute_dcg_weights(positions: np.ndarray) -> np.ndarray:
@@ -37,7 +40,8 @@ class Histories:
     has_trained_embedding: np.ndarray  # [n] whether the history is the one that the model was trained on
     objective_weights: np.ndarray | None = None  # [n, 2] novelty and diversity; NaN selects the model's own
     popularity_weight: float = 1.0  # Scales the contributions named "popularity".
-    last_lists: np.ndarray | None = None  # [n] the list that was added to the history last, or −1
+    _item_order: csr_array | None = None  # What is known of the order of `items`; see `apply_order`.
+    _list_order: csr_array | None = None
 
     def __len__(self) -> int:
         return len(self._user_indices)
@@ -61,6 +65,29 @@ class Histories:
         """Returns each user's index in the training data, and `unknown` for a user who has none."""
         return np.where(self.is_known, self._user_indices, unknown)
 
+    def get_sequences(self, max_length: int, kind: HistoryKind = "lists") -> Sequences:
+        """Returns the latest `max_length` lists or items of each history, oldest first.
+
+        The order is that of the positions or timestamps, and then that of the ids in the request. Entries
+        with neither come first, by index.
+        """
+        return Sequences.from_ordered(self.get_ordered(kind), max_length)
+
+    def get_ordered(self, kind: HistoryKind) -> csr_array:
+        """Returns `lists` or `items` with each row's entries oldest first, and times or NaN as values."""
+        if kind not in ("lists", "items"):
+            raise ListrecError(f"`kind` must be 'lists' or 'items', got {kind!r}")
+        if kind == "items":
+            return sequences.apply_order(self.items, self._item_order)
+        return sequences.apply_order(self.lists, self._list_order)
+
+    def append_lists(self, later: csr_array) -> Self:
+        """Returns the histories, each continued by its row of `later`, which is as from `get_ordered`."""
+        lists = csr.to_binary(self.lists + csr.to_binary(later).sorted_indices())
+        return dataclasses.replace(
+            self, lists=lists, _list_order=sequences.continue_order(self._list_order, later)
+        )
+
     def take_rows(self, rows: np.ndarray) -> Self:
         """Returns the histories at `rows`."""
         if len(rows) == len(self) and (rows == np.arange(len(rows))).all():
@@ -72,7 +99,8 @@ class Histories:
             self.has_trained_embedding[rows],
             None if self.objective_weights is None else self.objective_weights[rows],
             self.popularity_weight,
-            None if self.last_lists is None else self.last_lists[rows],
+            sequences.take_order_rows(self._item_order, rows),
+            sequences.take_order_rows(self._list_order, rows),
         )
 
     @classmethod
@@ -93,6 +121,8 @@ class Feedback:
     corpus: Corpus
     follow_times: csr_array | None = None  # [users, lists] seconds
     follow_values: csr_array | None = None  # [users, lists] ratings or positions, if the task has them
+    item_order: csr_array | None = None  # [users, items] rows oldest first; None if the data has no order
+    list_order: csr_array | None = None  # [users, lists] likewise
     lists_by_id: np.ndarray | None = None  # List indices sorted by id, if added lists changed that order.
     list_texts: pa.Array | None = None  # [lists] title and description
     unedited: "Feedback | None" = None  # The data as trained, if lists have been edited since.
@@ -210,7 +240,23 @@ class Feedback:
 
     def get_histories(self, users: np.ndarray) -> Histories:
         """Returns the training histories of the given user indices."""
-        return Histories(users, self.consumed[users], self.follows[users], np.ones(len(users), bool))
+        return Histories(
+            users,
+            self.consumed[users],
+            self.follows[users],
+            np.ones(len(users), bool),
+            _item_order=sequences.take_order_rows(self.item_order, users),
+            _list_order=sequences.take_order_rows(self.list_order, users),
+        )
+
+    def get_sequences(self, max_length: int, kind: HistoryKind = "lists") -> Sequences:
+        """Returns `Histories.get_sequences` of every user."""
+        return self.get_histories(np.arange(self.user_count)).get_sequences(max_length, kind)
+
+    def get_list_sequences(self, max_length: int) -> Sequences:
+        """Returns the first `max_length` items of every list, in order."""
+        first_items = csr.filter_entries(self.item_positions, self.item_positions.data <= max_length)
+        return Sequences.from_ordered(sequences.order_entries(first_items, first_items.data), max_length)
 
     def uses_derived_items(self, histories: Histories) -> np.ndarray:
         """Returns, for each history, whether the items of its lists count as its items.

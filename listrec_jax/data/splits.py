@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data import time_cut
+from listrec_jax.data import sequences, time_cut
 from listrec_jax.data.dataset import TEST, TRAIN, VALIDATION, Catalog, Dataset, Pairs
 from listrec_jax.data.interactions import Feedback
 
@@ -68,7 +68,15 @@ def build_feedback(dataset: Dataset, train: Dataset | None = None) -> Feedback:
         list_texts=catalog.list_texts,
         follow_times=None if follows.times is None else follows.to_csr(follow_shape, follows.times),
         follow_values=None if follows.values is None else follows.to_csr(follow_shape, follows.values),
+        item_order=order_pairs(consumed, user_items.shape),
+        list_order=order_pairs(follows, follow_shape, by_value=catalog.task.has_positions),
     )
+
+
+def order_pairs(pairs: Pairs, shape: tuple[int, int], *, by_value: bool = False) -> csr_array | None:
+    """Returns the ordered matrix of `pairs`, by their times or their values, or None if they have none."""
+    keys = pairs.values if by_value else pairs.times
+    return None if keys is None else sequences.order_entries(pairs.to_csr(shape), keys, pairs.times)
 
 
 def split_dataset(

@@ -23,6 +23,10 @@ class Task:
     feature_table: str  # The table that has the role of user_items.
     pairs: str  # What messages call the rows of `pair_table`.
     predefined_split: str = "the split that came with the data"
+    has_positions: bool = False  # Whether a pair's value is its position in the history.
+    has_ratings: bool = False  # Whether it is a rating, which models predict.
+    baseline: str = "popularity"  # What the metrics are shown beside.
+    default_metric: str = "ndcg@20"
 
     # What `explain` calls a term whose name has the words of recommend_lists.
     term_labels: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
@@ -55,9 +59,13 @@ RECOMMEND_ITEMS = Task(
 COMPLETE_LISTS = Task(
     "complete_lists", "list", "item", "list", "list_items", "lists", "list items",
     predefined_split="each list's last item for test, and the one before it for validation",
+    has_positions=True,
     term_labels=_ITEM_TERM_LABELS | {"its followers": "its lists"},
 )  # fmt: skip
-PREDICT_RATINGS = Task("predict_ratings", "user", "item", "list", "user_items", "user_lists", "ratings")
+PREDICT_RATINGS = Task(
+    "predict_ratings", "user", "item", "list", "user_items", "user_lists", "ratings",
+    has_ratings=True, baseline="biases", default_metric="rmse",
+)  # fmt: skip
 
 RANKING_TASKS = RECOMMEND_LISTS, RECOMMEND_ITEMS, COMPLETE_LISTS
 TASKS = {task.name: task for task in (*RANKING_TASKS, PREDICT_RATINGS)}

@@ -13,8 +13,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Catalog, Pairs
 from listrec_jax.data.interactions import Histories
-from listrec_jax.data.splits import Split
-from listrec_jax.data.tasks import COMPLETE_LISTS
+from listrec_jax.data.splits import Split, order_pairs
 from listrec_jax.data.topics import compute_item_topics
 from listrec_jax.evaluation import metrics, set_metrics
 from listrec_jax.evaluation.metric_registry import (
@@ -66,13 +65,6 @@ class EvaluationSet(NamedTuple):
         return EvaluationSet(
             histories.take_rows(rows), self.mask.take_rows(rows), self.ground_truth[rows], self.eligible_count
         )
-
-
-def _append_lists(histories: Histories, lists: csr_array) -> Histories:
-    """Returns `histories` continued by `lists`, which has at most one entry in each row."""
-    last_lists = np.full(len(histories), -1)
-    last_lists[csr.get_entry_rows(lists)] = lists.indices
-    return dataclasses.replace(histories, lists=histories.lists + lists, last_lists=last_lists)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -212,12 +204,10 @@ class Evaluator:
             rng = np.random.default_rng(self.config.data.split_seed)
             users = np.sort(rng.choice(users, self.config.eval.max_users, replace=False))
         histories = train.get_histories(users)
-        if (
-            self.catalog.task is COMPLETE_LISTS
-            and split_name == "test"
-            and "validation" in self.split.held_out
-        ):
-            histories = _append_lists(histories, self.split.held_out["validation"][users])
+        if self.catalog.task.has_positions and split_name == "test" and "validation" in self.split.held_out:
+            later = order_pairs(self.split.held_out_pairs["validation"], train.follows.shape, by_value=True)
+            assert later is not None
+            histories = histories.append_lists(later[users])
         # In the thesis protocol the input is the ground truth, so followed lists stay eligible.
         excluded = self.catalog.owned[users] if split_name == "thesis" else histories.lists
         if self.split.hidden_lists is not None and self.split.hidden_lists.nnz:

@@ -88,15 +88,16 @@ def _count_negatives(_: None, inputs: _AucInputs, *, chunk_size: int) -> Array:
     negative_scores = arrays.set_at(inputs.scores.copy(), tuple(inputs.known), -np.inf)
 
     def count_chunk(chunk: int | jax.Array, counts: Array) -> Array:
-        scores = negative_scores[positive_rows[chunk]]
-        is_negative = scores > -np.inf
-        is_lower = is_negative & (scores < positive_scores[chunk][:, None])
-        sums = [is_counted.sum(axis=1, dtype=np.int32) for is_counted in (is_lower, is_negative)]
-        return arrays.set_at(counts, chunk, xp.stack(sums, axis=1))
+        is_lower = negative_scores[positive_rows[chunk]] < positive_scores[chunk][:, None]
+        return arrays.set_at(counts, chunk, is_lower.sum(axis=1, dtype=np.int32))
 
     chunk_count = xp.sum(positive_rows[:, 0] < len(inputs.scores))  # The other chunks are padding.
-    counts = arrays.run_fori_loop(chunk_count, count_chunk, xp.zeros((*positive_rows.shape, 2), np.int32))
-    return counts.reshape(1, positive_rows.size, 2)
+    counts = arrays.run_fori_loop(chunk_count, count_chunk, xp.zeros(positive_rows.shape, np.int32))
+    masked_counts = (negative_scores == -np.inf).sum(axis=1, dtype=np.int32)[positive_rows]
+    pair_counts = xp.stack(
+        [xp.maximum(counts - masked_counts, 0), inputs.scores.shape[1] - masked_counts], axis=-1
+    )
+    return pair_counts.reshape(1, positive_rows.size, 2)
 
 
 def count_auc_pairs(scores: ScoreBlock, ground_truth: csr_array, known: csr_array) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from listrec_jax._internal import distributed
+from listrec_jax._internal import forking
 from listrec_jax._internal.logs import logger
 from listrec_jax.config import Settings, check_config, check_training_config, load_config
 from listrec_jax.data.dataset import Dataset
@@ -56,7 +56,7 @@ def compare(
         workdir: the output directory. If it holds a comparison, its finished trials and runs are reused.
         settings: values by dotted key. A `model.` setting applies to the configs that have it.
     """
-    distributed.check_jax_usable()
+    forking.check_usable("train", forking.JAX, forking.TENSORSTORE)
     settings, rankings, seeds = dict(settings or {}), rankings or {}, list(dict.fromkeys(seeds))
     has_slices = load_config("default", {"eval.slices": settings.pop("eval.slices", True)}).eval.slices
     model_configs = comparison_configs.load_configs(configs, settings, data)

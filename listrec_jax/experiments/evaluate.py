@@ -13,7 +13,6 @@ from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import Settings, check_config, load_config
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Dataset
-from listrec_jax.data.tasks import PREDICT_RATINGS
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import fitting, inputs
 from listrec_jax.experiments.restrictions import restrict_dataset
@@ -130,7 +129,7 @@ def _make_unseen_split(matched: MatchedRun, dataset: Dataset) -> splits.Split:
         f"by {np.count_nonzero(csr.count_per_row(unseen)):,} {task.query}s"
     )
     ground_truths, held_out_pairs = {_ALL_PAIRS: ground_truth, _KNOWN_PAIRS: known}, {}
-    if task is PREDICT_RATINGS:
+    if task.has_ratings:
         ratings = dataset.follows
         is_held_out = {
             name: pairs[ratings.users, ratings.targets] > 0 for name, pairs in ground_truths.items()

@@ -18,7 +18,7 @@ from listrec_jax.data.readers import formats
 from listrec_jax.data.readers.columns import ColumnSpec
 from listrec_jax.data.readers.research import BUNDLE_FOLLOWS
 from listrec_jax.data.table import Table
-from listrec_jax.data.tasks import PREDICT_RATINGS, RECOMMEND_LISTS
+from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.evaluation.evaluator import Ranker
 from listrec_jax.experiments import inputs
@@ -44,7 +44,7 @@ def export(
     output_directory, config = to_local_path(output, "output").resolve(), load_config(config, settings)
     check_config(config)
     check_output_directory(output_directory)
-    if config.task != RECOMMEND_LISTS.name:
+    if TASKS[config.task].target != "list":
         raise UnsupportedError(f"the bundle-benchmark layout is for recommend_lists, got task={config.task}")
     dataset = inputs.load_dataset(config, data)
     split, catalog = inputs.make_split(config, dataset).tested, dataset.catalog
@@ -81,8 +81,8 @@ def _write_pairs(path: Path, matrix: csr_array) -> None:
 
 def read_rankings(path: Path, catalog: Catalog) -> Ranker:
     """Returns the ranker for a table of `rank` with `user_id` and `list_id`, or with exported indices."""
-    if (task := catalog.task) is PREDICT_RATINGS:
-        raise ListrecError(f"{path} holds rankings, which predict_ratings cannot evaluate")
+    if (task := catalog.task).has_ratings:
+        raise ListrecError(f"{path} holds rankings, which {task.name} cannot evaluate")
     columns = [f"{kind}_{suffix}" for suffix in ("id", "index") for kind in (task.query, task.target)]
     table = formats.read_table(path, ColumnSpec(["rank"], columns))
     users = _read_indices(path, table, task.query, catalog.users)

@@ -13,13 +13,13 @@ from tqdm import tqdm
 from listrec_jax._internal import parallel
 from listrec_jax.data.dataset import Catalog
 from listrec_jax.data.splits import Split
-from listrec_jax.data.tasks import PREDICT_RATINGS
 from listrec_jax.errors import make_unknown_name_error
 from listrec_jax.evaluation.evaluator import EvaluationResult, Evaluator, Ranker
 from listrec_jax.evaluation.metric_registry import is_lower_better
 from listrec_jax.evaluation.ratings import RatingEvaluator
+from listrec_jax.models import operations
+from listrec_jax.models.abilities import Calibrates
 from listrec_jax.models.base import Model
-from listrec_jax.models.calibration import CalibratedModel
 from listrec_jax.models.hyperparameters import ModelConfig
 from listrec_jax.models.popularity import Glb
 from listrec_jax.models.ratings.base import RatingModel
@@ -30,14 +30,15 @@ from listrec_jax.types import Key, PyTree
 
 def make_ranker(model: Model, state: PyTree) -> Ranker:
     """Returns the ranker that evaluates `model` at `state`."""
-    state = model.strip_optimizer_state(state)
-    prepared = model.prepare_state(state if model.accepts_device_state else parallel.copy_to_host(state))
+    prepared = model.prepare_state(parallel.copy_to_host(model.strip_optimizer_state(state)))
     predict = functools.partial(model.predict_ratings, prepared) if isinstance(model, RatingModel) else None
-    return Ranker(functools.partial(rank_with_fallback, model, prepared), model.scores_each_list, predict)
+    return Ranker(
+        functools.partial(rank_with_fallback, model, prepared), operations.scores_each_list(model), predict
+    )
 
 
 def make_evaluator(split: Split, catalog: Catalog, config: ConfigDict) -> Evaluator:
-    return (RatingEvaluator if catalog.task is PREDICT_RATINGS else Evaluator)(split, catalog, config)
+    return (RatingEvaluator if catalog.task.has_ratings else Evaluator)(split, catalog, config)
 
 
 def make_baseline_ranker(evaluator: Evaluator) -> Ranker:
@@ -92,9 +93,12 @@ def run_rounds(
             yield train_state
 
 
-def run_all_rounds(model: Model, config: ConfigDict, evaluator: Evaluator) -> TrainState:
+def run_all_rounds(
+    model: Model, config: ConfigDict, evaluator: Evaluator | None, max_rounds: int | None = None
+) -> TrainState:
     """Trains `model` without checkpoints, and returns the progress after the last round."""
-    return collections.deque(run_rounds(model, config, config.train.rounds, evaluator), maxlen=1).pop()
+    rounds = run_rounds(model, config, max_rounds or config.train.rounds, evaluator)
+    return collections.deque(rounds, maxlen=1).pop()
 
 
 def _make_key(config: ConfigDict) -> Key:
@@ -102,7 +106,7 @@ def _make_key(config: ConfigDict) -> Key:
 
 
 def _make_validation(model: Model, config: ConfigDict, evaluator: Evaluator) -> Validation | None:
-    metric_names = evaluator.list_selectable_metrics(model.scores_each_list)
+    metric_names = evaluator.list_selectable_metrics(operations.scores_each_list(model))
     if config.eval.select not in metric_names:
         raise make_unknown_name_error("metric in eval.select", config.eval.select, metric_names)
     if "validation" not in evaluator.split_names:
@@ -118,13 +122,13 @@ def _make_validation(model: Model, config: ConfigDict, evaluator: Evaluator) -> 
 
 
 def _make_calibrator(model: Model, evaluator: Evaluator) -> Callable[[PyTree, int], PyTree]:
-    """Returns a function that calibrates in rounds 1, 2, 4, 8, …. `advance` keeps the last result."""
-    if not isinstance(model, CalibratedModel):
+    """Returns a function that calibrates in rounds 1, 4, 16, …. `advance` keeps the last result."""
+    if not isinstance(model, Calibrates):
         return lambda state, _: state
     histories, mask, ground_truth, _ = evaluator.select_users("validation")
 
     def calibrate_state(state: PyTree, round_number: int) -> PyTree:
-        is_due = round_number.bit_count() == 1
+        is_due = round_number.bit_count() == 1 and round_number.bit_length() % 2 == 1
         return model.calibrate_state(state, histories, mask, ground_truth) if is_due else state
 
     return calibrate_state

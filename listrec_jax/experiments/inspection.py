@@ -99,7 +99,7 @@ def _build_model_table(dataset: Dataset) -> pd.DataFrame:
     for model_class in registry.REGISTRY.values():
         if dataset.catalog.task not in model_class.tasks:
             continue
-        name = model_class.replaces or model_class.name
+        name = registry.get_config_name(model_class)
         missing_tables = inputs.list_missing_tables(model_class, dataset)
         rows.append((name, f"no: it needs {', '.join(missing_tables)}" if missing_tables else "yes"))
     return pd.DataFrame(rows, columns=["model", "supported"])

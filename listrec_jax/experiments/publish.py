@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 
 from listrec_jax._internal.logs import logger
 from listrec_jax._internal.paths import to_local_path
-from listrec_jax.data.tasks import PREDICT_RATINGS
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments.gate import data, quality
 from listrec_jax.experiments.gate.check import Check
@@ -136,7 +135,7 @@ def _run_checks(
         live_counts = data.count_entities(live.artifact, _find_ignored(live.artifact, state))
         checks.append(data.check_shrinkage(counts, live_counts, limits.max_shrinkage))
         checks.append(data.check_changes(artifact, matched, limits.max_change))
-        if artifact.catalog.task is PREDICT_RATINGS:
+        if artifact.catalog.task.has_ratings:
             checks.append(data.check_rating_range(candidate, live))
     is_hidden = _find_ignored(artifact, next_state)
     return checks + quality.check_quality(

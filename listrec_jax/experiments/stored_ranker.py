@@ -1,5 +1,7 @@
 """Ranks with a finished run for histories and masks that use the indices of other data."""
 
+import dataclasses
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -57,7 +59,14 @@ def _map_histories(matched: MatchedRun, histories: Histories) -> Histories:
     users = mapping.users.source_indices[histories.users]
     items, has_same_items = _map_history(histories.items, csr.take_rows(data.consumed, users), mapping.items)
     lists, has_same_lists = _map_history(histories.lists, csr.take_rows(data.follows, users), mapping.lists)
-    return Histories(users, items, lists, (users != UNKNOWN_INDEX) & has_same_items & has_same_lists)
+    return Histories(
+        users,
+        items,
+        lists,
+        (users != UNKNOWN_INDEX) & has_same_items & has_same_lists,
+        _item_order=mapping.items.invert().map_entries(histories.get_ordered("items")),
+        _list_order=mapping.lists.invert().map_entries(histories.get_ordered("lists")),
+    )
 
 
 def _map_history(
@@ -74,5 +83,4 @@ def _clear_unknown_users(histories: Histories) -> Histories:
         csr.filter_entries(matrix, csr.repeat_per_entry(matrix, histories.is_known))
         for matrix in (histories.items, histories.lists)
     )
-    users = histories.get_user_indices(unknown=UNKNOWN_INDEX)
-    return Histories(users, items, lists, histories.has_trained_embedding)
+    return dataclasses.replace(histories, items=items, lists=lists)

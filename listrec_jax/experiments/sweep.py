@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from listrec_jax._internal import distributed
+from listrec_jax._internal import forking
 from listrec_jax.config import ConfigLike, Settings, check_training_config, load_config
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import fitting, inputs, search, workdirs
@@ -43,7 +43,7 @@ def sweep(
         ranges: (low, high) by dotted key. Sampling is log-uniform if low > 0, and uniform otherwise.
         workdir: the output directory. If it holds a sweep, its finished trials are reused.
     """
-    distributed.check_jax_usable()
+    forking.check_usable("train", forking.JAX, forking.TENSORSTORE)
     config = inputs.record_data_source(load_config(config, settings), data)
     check_training_config(config)
     if config.hosts.enabled:

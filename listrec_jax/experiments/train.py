@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from listrec_jax._internal import distributed
+from listrec_jax._internal import distributed, forking
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import ConfigLike, Settings, check_training_config, load_config
 from listrec_jax.data.tasks import TASKS
@@ -33,7 +33,7 @@ def train(
     Returns:
         A `Recommender`, or a `Comparison` for a config with a `compare` key, such as `thesis_beta`.
     """
-    distributed.check_jax_usable()
+    forking.check_usable("train", forking.JAX, forking.TENSORSTORE)
     config = load_config(config)
     if "compare" in config:
         return run_comparison_config(config, data, workdir=workdir, settings=settings)

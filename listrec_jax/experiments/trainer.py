@@ -7,10 +7,11 @@ import time
 from typing import NamedTuple, Self
 
 from ml_collections import ConfigDict
+from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr, distributed, parallel
 from listrec_jax._internal.logs import logger
-from listrec_jax.data import splits
+from listrec_jax.data import sequences, splits
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.evaluation.evaluator import Evaluator
@@ -18,8 +19,8 @@ from listrec_jax.evaluation.significance import estimate_gain
 from listrec_jax.experiments import fitting, inputs, recording, workdirs
 from listrec_jax.experiments.updating import StageStart, Update
 from listrec_jax.models import registry
+from listrec_jax.models.abilities import Calibrates
 from listrec_jax.models.base import Model
-from listrec_jax.models.calibration import CalibratedModel
 from listrec_jax.reporting.tensorboard import EventLog
 from listrec_jax.storage import files, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
@@ -48,9 +49,7 @@ class _Fit(NamedTuple):
 
     def get_calibration(self) -> PyTree:
         model = self.model
-        return (
-            model.get_calibration(self.train_state.best_state) if isinstance(model, CalibratedModel) else None
-        )
+        return model.get_calibration(self.train_state.best_state) if isinstance(model, Calibrates) else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,12 +94,16 @@ class Trainer:
             progress = _Progress(progress.metrics, final_state=final_state)
         assert progress.metrics is not None
         all_feedback, data = self.all_feedback, self.final_feedback
+        unseen_items = csr.to_binary(all_feedback.consumed - data.consumed)
+        unseen_lists = csr.to_binary(all_feedback.follows - data.follows)
         artifact = ModelArtifact(
             settings=self.config.model.to_dict(),
             state=parallel.copy_to_host(progress.final_state),
             data=data,
-            unseen_items=csr.to_binary(all_feedback.consumed - data.consumed),
-            unseen_lists=csr.to_binary(all_feedback.follows - data.follows),
+            unseen_items=unseen_items,
+            unseen_lists=unseen_lists,
+            unseen_item_order=_order_unseen(unseen_items, all_feedback.item_order),
+            unseen_list_order=_order_unseen(unseen_lists, all_feedback.list_order),
             disliked_lists=self.dataset.disliked_lists.to_csr(all_feedback.follows.shape),
             catalog=self.dataset.catalog,
             metrics=progress.metrics,
@@ -174,7 +177,7 @@ class Trainer:
         start = self.update.start_stage(model) if self.update else StageStart(model, self.config.train.rounds)
         if (train_state := progress.resumed_state) is None:
             train_state = start.train_state or fitting.init_train_state(self.config, start.model.init)
-            if progress.metrics is not None and isinstance(model, CalibratedModel):
+            if progress.metrics is not None and isinstance(model, Calibrates):
                 state = model.replace_calibration(train_state.state, progress.calibration)
                 train_state = dataclasses.replace(train_state, state=state)
         elif train_state.best_state is None:  # A checkpoint stores it once.
@@ -246,3 +249,7 @@ class Trainer:
         return (
             f"{self.split.description}; held-out {held_out} were not trained on (refit=true trains on them)"
         )
+
+
+def _order_unseen(unseen: csr_array, order: csr_array | None) -> csr_array | None:
+    return sequences.apply_order(unseen, order) if unseen.nnz and order is not None else None

@@ -17,7 +17,7 @@ from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import fitting, inputs
 from listrec_jax.experiments.restrictions import restrict_dataset
 from listrec_jax.experiments.unseen_pairs import MatchedRun
-from listrec_jax.models import registry, warm_start
+from listrec_jax.models import abilities, registry, warm_start
 from listrec_jax.models.base import Model
 from listrec_jax.storage import atomic
 from listrec_jax.storage.finished_run import FinishedRun, RunRecord, save_record
@@ -123,7 +123,9 @@ class Update:
         is_new = ~self.parent.mapping.lists.is_matched
         list_weights = warm_start.weight_similar_lists(model.data, is_new) if is_new.any() else None
         previous = warm_start.PreviousState(artifact.state, self.parent.mapping, artifact.data, list_weights)
-        adapted_model = warm_start.adapt_model(model, self.new_fraction, previous)
+        adapted_model = model
+        if isinstance(model, abilities.AdaptsToUpdates):
+            adapted_model = model.adapt_to_update(previous, self.new_fraction)
         try:
             train_state = fitting.init_train_state(
                 self.config, lambda key: warm_start.transfer_state(adapted_model, key, previous)

@@ -14,7 +14,7 @@ from listrec_jax.models.embedding import EmbeddingTables, VectorTerm, init_embed
 from listrec_jax.models.hyperparameters import L2Weight, SearchSpace, StepSize
 from listrec_jax.models.pairwise import PairwiseConfig, PairwiseModel, TrainingPhase, run_round
 from listrec_jax.training.fold_in import FoldInTerm, fold_in_vector
-from listrec_jax.types import Array, Key
+from listrec_jax.types import Array, Key, PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,6 @@ class Bpr(PairwiseModel[BprConfig]):
         ranges={"step_size": (0.005, 0.06), "l2": (0.003, 0.04)},
     )
     reads = ("lists",)
-    accepts_device_state = True
 
     def init(self, key: Key) -> BprParams:
         return BprParams(*init_embeddings(key, self.config.dim, self.data.user_count, self.data.list_count))
@@ -75,3 +74,7 @@ class Bpr(PairwiseModel[BprConfig]):
         )
         (vectors,) = fold_in_vector([term], np.zeros(self.config.dim), l2=self.config.l2)
         return [VectorTerm("list", followed, vectors)]
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> BprParams:
+        return BprParams(state["w"], state["g"])

@@ -4,18 +4,16 @@ Training data cannot tell a list that nobody wants from one that nobody has seen
 show how often such lists are chosen.
 """
 
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data.interactions import Histories
 from listrec_jax.evaluation import metrics
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import ScoreBlock, Scores
 from listrec_jax.retrieval.top_k import rank_top_k
-from listrec_jax.types import PyTree
 
 GROUP_FOLLOWER_LIMITS = (0, 2, 8)  # The most followers of a list in each group that has an offset.
 GROUP_COUNT = len(GROUP_FOLLOWER_LIMITS)
@@ -24,22 +22,6 @@ CUTOFF = 20  # The offsets maximize NDCG at this rank.
 MIN_PAIR_COUNT = 20  # With fewer held-out follows of a group's lists, its offset is left unchanged.
 MIN_PAIR_FRACTION = 0.05  # Likewise, of all held-out follows.
 STANDARD_ERROR_COUNT = 2  # A change must raise NDCG by this many standard errors.
-
-
-@runtime_checkable
-class CalibratedModel(Protocol):
-    """A model whose state has a part that is fitted on validation. Training does not read that part."""
-
-    def calibrate_state(
-        self, state: PyTree, histories: Histories, mask: Mask, ground_truth: csr_array
-    ) -> PyTree:
-        """Returns `state`, calibrated for the held-out lists `ground_truth` [histories, lists]."""
-
-    def get_calibration(self, state: PyTree) -> PyTree:
-        """Returns the part of `state` that `calibrate_state` sets."""
-
-    def replace_calibration(self, state: PyTree, calibration: PyTree) -> PyTree:
-        """Returns `state` with a result of `get_calibration`."""
 
 
 def assign_groups(follower_counts: np.ndarray) -> np.ndarray:

@@ -18,11 +18,12 @@ from listrec_jax.data.interactions import Histories, compute_dcg_weights
 from listrec_jax.data.tasks import RECOMMEND_LISTS
 from listrec_jax.data.topics import compute_item_topics
 from listrec_jax.errors import ListrecError, UnsupportedError
-from listrec_jax.models.base import ConfiguredModel, Contribution, Side, TermReason, make_term
+from listrec_jax.models.base import ConfiguredModel
+from listrec_jax.models.explanations import Contribution, Side, TermReason, make_term
 from listrec_jax.models.hyperparameters import ModelConfig, SearchSpace, TopicCount
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking, ScoreCallback
-from listrec_jax.types import Key
+from listrec_jax.types import Key, PyTree
 
 TOPIC_TERM = "items on the same topics"
 BATCH_CELLS = 2**22  # Bounds the memory of one batch of users, and never changes a result.
@@ -80,7 +81,6 @@ class CoverageModel(ConfiguredModel[CoverageConfig]):
         grid={"ordered": (True, False), "topics": (0, 40, 80, 160)}, ranges={"gamma": (0.1, 0.9)}
     )
     reads = ("items",)
-    scores_each_list = False
     term_reasons: ClassVar = {
         TOPIC_TERM: TermReason("topics", "Has items on topics you like"),
         "novelty": TermReason("novelty", "Has items that are new to you"),
@@ -258,6 +258,10 @@ class CoverageModel(ConfiguredModel[CoverageConfig]):
             coefficients = coefficients * np.sqrt(scales / TOPIC_SCALE)[:, None]
             terms = pruning.ItemTerms(amounts, coefficients.astype(np.float32))
         return _Objective(csr.with_values(ranks, weights), terms, scales)
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> CoverageParams:
+        return CoverageParams(state["topics"])
 
 
 def _check_topics_exist(objective_weights: np.ndarray, item_topics: np.ndarray) -> None:

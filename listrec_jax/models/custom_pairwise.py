@@ -2,27 +2,34 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import Partial
 
-from listrec_jax._internal import parallel
-from listrec_jax._internal.numpy_jaxpr import trace_to_numpy
+from listrec_jax._internal import forking, parallel
 from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import ListrecError
-from listrec_jax.models.base import Contribution, HistoryTerms, Model, RoundInfo, make_term
+from listrec_jax.models.base import RoundInfo
+from listrec_jax.models.custom_settings import (
+    OptimizerLike,
+    get_keyword_defaults,
+    make_optimizer,
+    select_settings,
+)
 from listrec_jax.models.embedding import EmbeddingTables, VectorTerm, sum_vector_terms
+from listrec_jax.models.explanations import Contribution, HistoryTerms, collect_history_terms, make_term
 from listrec_jax.models.pairwise import PairwiseConfig, PairwiseModel, TrainingPhase, run_round
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.training.fold_in import FoldInTerm, fold_in_vector
 from listrec_jax.training.pairwise import RowSelector
-from listrec_jax.types import Array, Key, PyTree
+from listrec_jax.types import Key, PyTree
 
 SCORE_BLOCK_CELL_COUNT = 2**22  # Users × lists × width in one call of a custom score.
 
@@ -35,16 +42,14 @@ class PairwiseFunctions(NamedTuple):
     compute_score: Callable[..., jax.Array] | None
     select_rows: RowSelector
     build_features: Callable[..., PyTree] | None
+    optimizer: OptimizerLike | None
 
 
-def get_keyword_defaults(function: Callable[..., object]) -> dict[str, Any]:
-    """Returns the keyword-only parameters of `function`, with `inspect.Parameter.empty` for no default."""
-    parameters = inspect.signature(function).parameters.values()
-    return {
-        parameter.name: parameter.default
-        for parameter in parameters
-        if parameter.kind is parameter.KEYWORD_ONLY
-    }
+class OptimizedState(flax.struct.PyTreeNode):
+    """The training state of a model that has an optimizer. The first round starts from plain parameters."""
+
+    params: PyTree
+    optimizer_state: optax.OptState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +82,10 @@ class _BoundFunctions:
     config: PairwiseConfig
 
     def call_function(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-        return function(
-            *arguments, **{name: getattr(self.config, name) for name in get_keyword_defaults(function)}
-        )
+        return function(*arguments, **select_settings(function, self.config))
 
     def __call__(
-        self, key: Key, params: PyTree, data: tuple[TrainingPhase, PyTree]
+        self, key: Key, state: PyTree, data: tuple[TrainingPhase, PyTree]
     ) -> tuple[PyTree, dict[str, jax.Array]]:
         """Runs one training round."""
         phase, features = data
@@ -90,24 +93,36 @@ class _BoundFunctions:
         def compute_loss(*rows: PyTree, l2: jax.Array) -> jax.Array:
             return self.call_function(self.functions.compute_loss, *rows)
 
-        result = phase.train_params(key, params, compute_loss, self.functions.select_rows, features)
-        return result.params, {"loss": result.loss}
+        if self.functions.optimizer is None:
+            result = phase.train_params(key, state, compute_loss, self.functions.select_rows, features)
+            return result.params, {"loss": result.loss}
+        result = phase.train_params(
+            key,
+            state.params,
+            compute_loss,
+            self.functions.select_rows,
+            features,
+            optimizer=make_optimizer(self.functions.optimizer, self.config),
+            optimizer_state=state.optimizer_state,
+        )
+        return OptimizedState(result.params, result.optimizer_state), {"loss": result.loss}
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _VectorFunctions:
+class _VectorFunctions(flax.struct.PyTreeNode):
     """The user's loss and score as functions of flat vectors."""
 
-    bound: _BoundFunctions
-    user_layout: _RowLayout
-    list_layout: _RowLayout
+    shared: tuple[PyTree, ...]
+    bound: _BoundFunctions = flax.struct.field(pytree_node=False)
+    user_layout: _RowLayout = flax.struct.field(pytree_node=False)
+    list_layout: _RowLayout = flax.struct.field(pytree_node=False)
 
     def call_function(
         self, function: Callable[..., jax.Array], user: jax.Array, *lists: jax.Array
     ) -> jax.Array:
         list_rows = map(self.list_layout.unflatten_vector, lists)
-        return self.bound.call_function(function, self.user_layout.unflatten_vector(user), *list_rows)
+        return self.bound.call_function(
+            function, self.user_layout.unflatten_vector(user), *list_rows, *self.shared
+        )
 
     def compute_loss(self, user: jax.Array, positive: jax.Array, negative: jax.Array) -> jax.Array:
         return self.call_function(self.bound.functions.compute_loss, user, positive, negative)
@@ -117,15 +132,17 @@ class _VectorFunctions:
         return self.call_function(self.bound.functions.compute_score, user, list_vector)
 
 
+@jax.jit
 def _compute_scores(
-    list_vectors: jax.Array, user_vectors: jax.Array, functions: _VectorFunctions
+    functions: _VectorFunctions, user_vectors: jax.Array, list_vectors: jax.Array
 ) -> jax.Array:
     """Returns [users, lists]."""
     return jax.vmap(jax.vmap(functions.compute_score, (None, 0)), (0, None))(user_vectors, list_vectors)
 
 
+@jax.jit
 def _linearize_score(
-    functions: _VectorFunctions, user_vector: Array, list_vector: Array
+    functions: _VectorFunctions, user_vector: jax.Array, list_vector: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     return jax.value_and_grad(functions.compute_score)(user_vector, list_vector)
 
@@ -195,10 +212,8 @@ class CustomPairwiseModel(PairwiseModel[PairwiseConfig]):
         users, positives, *negatives = (
             np.random.default_rng(0).normal(0, width**-0.25, (4, 256, width)).astype(np.float32)
         )
-        compute_gradients = trace_to_numpy(
-            jax.vmap(jax.grad(tables.functions.compute_loss, 1)), users, positives, positives
-        )
-        first, second = (compute_gradients(users, positives, negative) for negative in negatives)
+        compute_gradients = jax.jit(jax.vmap(jax.grad(tables.functions.compute_loss, 1)))
+        first, second = (np.asarray(compute_gradients(users, positives, negative)) for negative in negatives)
         change = first - second
         deviation = change - users * (np.vecdot(change, users) / np.vecdot(users, users))[:, None]
         if np.linalg.norm(deviation) > 1e-3 * np.linalg.norm(first):
@@ -207,16 +222,24 @@ class CustomPairwiseModel(PairwiseModel[PairwiseConfig]):
             raise ListrecError(f"{advice}, but it rises; negate a log-posterior to get a loss")
 
     def advance(self, key: Key, state: PyTree) -> tuple[PyTree, RoundInfo]:
+        if self.functions.optimizer is not None and not isinstance(state, OptimizedState):
+            optimizer = make_optimizer(self.functions.optimizer, self.config)
+            state = OptimizedState(state, optimizer.init(state))
         return run_round(self.bound, key, state, (self.list_phase, self.features))
+
+    def strip_optimizer_state(self, state: PyTree) -> PyTree:
+        return state.params if isinstance(state, OptimizedState) else state
 
     def prepare_state(self, state: PyTree) -> CustomTables:
         users, lists = np.arange(self.data.user_count), np.arange(self.data.list_count)
-        user_rows, _ = self.functions.select_rows(state, self.features, users, np.zeros((len(users), 1), int))
-        _, list_rows = self.functions.select_rows(state, self.features, users[:1], lists[None])
+        user_rows, _, *shared = self.functions.select_rows(
+            state, self.features, users, np.zeros((len(users), 1), int)
+        )
+        list_rows = self.functions.select_rows(state, self.features, users[:1], lists[None])[1]
         user_vectors, user_layout = _RowLayout.flatten_rows(user_rows)
         list_vectors, list_layout = _RowLayout.flatten_rows(jax.tree.map(lambda rows: rows[0], list_rows))
         return CustomTables(
-            user_vectors, list_vectors, _VectorFunctions(self.bound, user_layout, list_layout)
+            user_vectors, list_vectors, _VectorFunctions(tuple(shared), self.bound, user_layout, list_layout)
         )
 
     def fold_in_user(self, state: CustomTables, history: Histories) -> list[VectorTerm]:
@@ -231,22 +254,16 @@ class CustomPairwiseModel(PairwiseModel[PairwiseConfig]):
     def score(self, state: CustomTables, histories: Histories) -> Scores:
         if self.functions.compute_score is None:
             return super().score(state, histories)
+        forking.check_usable("run `compute_score`", forking.JAX)
         user_vectors, list_vectors = self.encode_users(state, histories), state.list_vectors
+        block_size = max(1, min(256, SCORE_BLOCK_CELL_COUNT // list_vectors.size))
 
         def score_rows(rows: np.ndarray) -> np.ndarray:
-            if parallel.should_use_device(len(rows) * len(list_vectors)):
-                block_size = max(1, min(256, SCORE_BLOCK_CELL_COUNT // list_vectors.size))
-                shared = parallel.replicate_tree(list_vectors, local=True)
-                scores = parallel.map_rows(
-                    _compute_scores,
-                    shared,
-                    user_vectors[rows],
-                    block_size=block_size,
-                    functions=state.functions,
-                )
-                return np.asarray(scores)
-            compute_scores = trace_to_numpy(_compute_scores, list_vectors, user_vectors[:1], state.functions)
-            return np.vstack([compute_scores(list_vectors, user_vectors[row, None]) for row in rows])
+            return parallel.map_padded_blocks(
+                lambda block: _compute_scores(state.functions, block, list_vectors),
+                user_vectors[rows],
+                block_size,
+            )
 
         return Scores.from_blocks(len(histories), self.data.list_count, score_rows)
 
@@ -255,7 +272,7 @@ class CustomPairwiseModel(PairwiseModel[PairwiseConfig]):
     ) -> list[HistoryTerms]:
         if self.functions.compute_score is None:
             return super().explain_history(state, history, lists)
-        return Model.explain_history(self, state, history, lists)
+        return collect_history_terms(self.explain(state, history, lists))
 
     def explain(self, state: CustomTables, history: Histories, lists: np.ndarray) -> list[list[Contribution]]:
         """A custom score is linearized at the user's vector, and the remainder is attributed to the list."""
@@ -263,12 +280,11 @@ class CustomPairwiseModel(PairwiseModel[PairwiseConfig]):
             return super().explain(state, history, lists)
         terms = self.decompose_user_vector(state, history)
         user_vector = sum_vector_terms(terms)
-        linearize_score = trace_to_numpy(
-            _linearize_score, state.functions, user_vector, state.list_vectors[0]
-        )
         explanations = []
         for list_index in lists:
-            score, gradient = linearize_score(user_vector, state.list_vectors[list_index])
+            score, gradient = jax.device_get(
+                _linearize_score(state.functions, user_vector, state.list_vectors[list_index])
+            )
             explanations.append([
                 make_term("list", "the list itself", score),
                 *(Contribution("user", term.kind, term.vectors @ gradient, term.indices) for term in terms),

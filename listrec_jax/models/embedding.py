@@ -2,25 +2,24 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.struct
-import jax
 import numpy as np
 
-from listrec_jax._internal import csr, parallel
-from listrec_jax._internal.arrays import gather_rows
+from listrec_jax._internal import csr
+from listrec_jax._internal.caching import cache_last_result
 from listrec_jax._internal.randomness import make_host_rng
 from listrec_jax._internal.resources import check_memory
 from listrec_jax.data.interactions import Histories
 from listrec_jax.models.added_lists import estimate_added_rows
-from listrec_jax.models.base import POPULARITY_TERM, ConfiguredModel, Contribution, HistoryTerms, make_term
+from listrec_jax.models.base import ConfiguredModel
+from listrec_jax.models.explanations import POPULARITY_TERM, Contribution, HistoryTerms, make_term
 from listrec_jax.models.hyperparameters import Dimension, ModelConfig
 from listrec_jax.models.popularity_axis import PopularityAxis
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.types import Array, Key, PyTree
-
-_gather_on_device = jax.jit(gather_rows)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,14 +64,10 @@ class EmbeddingModel[Config: EmbeddingConfig](ConfiguredModel[Config]):
         return True
 
     @functools.cached_property
-    def _axis_cache(self) -> list[tuple[PyTree, PopularityAxis]]:
-        """The most recent prepared state, and its axis."""
-        return []
+    def get_popularity_axis(self) -> Callable[[PyTree], PopularityAxis]:
+        return cache_last_result(self._compute_popularity_axis)
 
-    def get_popularity_axis(self, state: PyTree) -> PopularityAxis:
-        for cached_state, axis in self._axis_cache:
-            if cached_state is state:
-                return axis
+    def _compute_popularity_axis(self, state: PyTree) -> PopularityAxis:
         data = self.data
         is_follower = csr.count_per_row(data.follows) > 0
         user_weights = is_follower / np.float32(max(int(is_follower.sum()), 1))
@@ -81,11 +76,9 @@ class EmbeddingModel[Config: EmbeddingConfig](ConfiguredModel[Config]):
             csr.make_empty(1, data.item_count), csr.make_empty(1, data.list_count)
         )
         trained_lists = np.flatnonzero((data.list_lengths > 0) & ~data.is_added)
-        axis = PopularityAxis.from_vectors(
+        return PopularityAxis.from_vectors(
             mean_user_vector, self.get_list_vectors(state, no_history, trained_lists)
         )
-        self._axis_cache[:] = [(state, axis)]
-        return axis
 
     def fold_in_user(self, state: PyTree, history: Histories) -> list[VectorTerm]:
         """Returns the vector that one user's history implies, as a sum of terms with one source each."""
@@ -108,11 +101,6 @@ class EmbeddingModel[Config: EmbeddingConfig](ConfiguredModel[Config]):
         """
         users = histories.get_user_indices(unknown=0)
         fold_in_rows = np.flatnonzero(~histories.has_trained_embedding)
-        if isinstance(state.user_vectors, jax.Array):
-            if not len(fold_in_rows) and histories.popularity_weight == 1:
-                operands = parallel.replicate_tree((state.user_vectors, users.astype(np.int32)), local=True)
-                return _gather_on_device(*operands)
-            state = parallel.copy_to_host(state)
         user_vectors = state.user_vectors[users]
         for row in fold_in_rows:
             history = histories.take_rows(np.array([row]))

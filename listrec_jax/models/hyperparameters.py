@@ -1,8 +1,8 @@
 """The base class of model configs, and the hyperparameters that several models have."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Annotated, ClassVar
 
 from listrec_jax._internal.schema import ConfigSection, Setting
 
@@ -35,3 +35,4 @@ class ModelConfig(ConfigSection):
     """The `model` section of a config. A subclass declares one model's hyperparameters and defaults."""
 
     key_prefix = "model."
+    unused_names: ClassVar[Set[str]] = frozenset()  # Inherited settings that have no effect on the model.

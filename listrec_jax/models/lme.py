@@ -16,20 +16,14 @@ import numpy as np
 from jax import lax
 
 from listrec_jax._internal import csr, parallel
-from listrec_jax._internal.arrays import gather_rows, get_namespace, multiply_matrices, sum_by_index
+from listrec_jax._internal.arrays import gather_rows, get_namespace, multiply_matrices
 from listrec_jax._internal.resources import check_size_limit
 from listrec_jax.data.interactions import Histories
 from listrec_jax.data.tasks import RECOMMEND_LISTS
 from listrec_jax.losses import DISTANCE_EPSILON, compute_lme_distance, compute_lme_log_posterior
-from listrec_jax.models.base import (
-    ConfiguredModel,
-    Contribution,
-    HistoryTerms,
-    RoundInfo,
-    TermReason,
-    make_term,
-)
+from listrec_jax.models.base import ConfiguredModel, RoundInfo
 from listrec_jax.models.embedding import init_embeddings
+from listrec_jax.models.explanations import Contribution, HistoryTerms, TermReason, make_term
 from listrec_jax.models.hyperparameters import Dimension, EpochCount, L2Weight, SearchSpace
 from listrec_jax.models.pairwise import PairwiseConfig, TrainingPhase, run_round
 from listrec_jax.retrieval.scores import Scores
@@ -97,7 +91,7 @@ def compute_transition_weights(points: Array, rows: Array) -> Array:
 
 def _compute_log_normalizers(points: Array, rows: Array) -> Array:
     """Returns ln Z(a) for the `points` at `rows`."""
-    return get_namespace(points).log(compute_transition_weights(points, rows).sum(axis=1) + MIN_NORMALIZER)
+    return jnp.log(compute_transition_weights(points, rows).sum(axis=1) + MIN_NORMALIZER)
 
 
 def _split_rows(row_count: int, device_count: int) -> np.ndarray:
@@ -136,18 +130,17 @@ def train_lme_round(
 
 
 def _compute_tables(params: LmeParams, transitions: Transitions) -> LmeTables:
-    embeddings, xp = params.item_embeddings, get_namespace(params.item_embeddings)
+    embeddings = params.item_embeddings
     distances = compute_lme_distance(embeddings[transitions.items], embeddings[transitions.successors])
     log_probabilities = -distances - params.log_normalizers[transitions.items]
     transition_scores = log_probabilities / transitions.counts[transitions.lists]
-    list_scores = sum_by_index(transition_scores, transitions.lists, len(transitions.counts))
+    list_scores = np.bincount(transitions.lists, transition_scores, len(transitions.counts)).astype(
+        np.float32
+    )
     # A list of one item has no transition, and ranks last.
     return LmeTables(
-        transition_scores, xp.where(transitions.counts > 0, list_scores, list_scores.min() - 1)[:, None]
+        transition_scores, np.where(transitions.counts > 0, list_scores, list_scores.min() - 1)[:, None]
     )
-
-
-_compute_tables_on_device = jax.jit(_compute_tables)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -159,7 +152,6 @@ class Lme(ConfiguredModel[LmeConfig]):
         grid={"dim": (10, 32)}, ranges={"step_size": (0.01, 0.2), "l2": (0.0001, 0.03)}
     )
     reads = ()
-    accepts_device_state = True
     term_reasons: ClassVar = {SCORE_TERM: TermReason("coherent", "Its items go well together")}
 
     @functools.cached_property
@@ -195,8 +187,6 @@ class Lme(ConfiguredModel[LmeConfig]):
         return run_round(train_lme_round, key, state, self.phase)
 
     def prepare_state(self, state: LmeParams) -> LmeTables:
-        if isinstance(state.item_embeddings, jax.Array):
-            return _compute_tables_on_device(*parallel.replicate_tree((state, self.transitions), local=True))
         return _compute_tables(state, self.transitions)
 
     def score(self, state: LmeTables, histories: Histories) -> Scores:
@@ -236,3 +226,7 @@ class Lme(ConfiguredModel[LmeConfig]):
             normalizers[rows] = weights @ is_listed[items]
         log_normalizers[items] = np.log(normalizers.clip(0) + MIN_NORMALIZER) * is_listed[items]
         return state.replace(log_normalizers=log_normalizers)
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> LmeParams:
+        return LmeParams(state["h"], state["log_z"])

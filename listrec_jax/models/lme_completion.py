@@ -8,8 +8,9 @@ import numpy as np
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
 from listrec_jax.data.tasks import COMPLETE_LISTS
-from listrec_jax.models.base import HistoryTerms, RoundInfo
+from listrec_jax.models.base import RoundInfo
 from listrec_jax.models.baselines.follow_model import FollowModel
+from listrec_jax.models.explanations import HistoryTerms
 from listrec_jax.models.hyperparameters import SearchSpace
 from listrec_jax.models.lme import (
     Lme,
@@ -49,11 +50,6 @@ class LmeCompletion(FollowModel[LmeConfig]):
             dataclasses.replace(self.data, item_positions=csr.with_values(positions, ranks)), self.config
         )
 
-    @functools.cached_property
-    def last_items(self) -> np.ndarray:
-        """[lists] the last training item."""
-        return self.walk_model.data.item_positions.argmax(axis=1)
-
     def init(self, key: Key) -> LmeParams:
         return LmeParams.from_key(key, self.data.list_count, self.config.dim)
 
@@ -61,14 +57,13 @@ class LmeCompletion(FollowModel[LmeConfig]):
         return run_round(train_item_embeddings, key, state, self.walk_model.phase)
 
     def find_last_items(self, histories: Histories) -> np.ndarray:
-        """Returns the item that was added last or, if it was not trained on, the list's last that was."""
-        any_items = histories.lists.indices[histories.lists.indptr[1:] - 1]
-        users = histories.get_user_indices(unknown=0)
-        is_trained = histories.is_known & (self.walk_model.data.list_lengths[users] > 0)
-        items = np.where(is_trained, self.last_items[users], any_items)
-        if (added := histories.last_lists) is None:
-            return items
-        return np.where((added >= 0) & (self.data.popularity[added] > 0), added, items)
+        """Returns each history's last item that was trained on or, if it has none, its last item."""
+        ordered = histories.get_ordered("lists")
+        trained = csr.filter_entries(ordered, self.data.popularity[ordered.indices] > 0)
+        items = ordered.indices[ordered.indptr[1:] - 1]
+        has_trained_item = csr.count_per_row(trained) > 0
+        items[has_trained_item] = trained.indices[trained.indptr[1:][has_trained_item] - 1]
+        return items
 
     def compute_probabilities(self, state: LmeParams, items: np.ndarray) -> np.ndarray:
         """Returns [len(items), all items] P(b after a), which is 0 if b is a or is in no training list."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import flax.struct
 import jax
@@ -89,6 +89,7 @@ class TrainingPhase(flax.struct.PyTreeNode):
         compute_loss: Callable[..., jax.Array],
         select_rows: RowSelector = select_embedding_rows,
         features: PyTree = None,
+        **optimizer_options: Any,
     ) -> PairwiseResult:
         """Inside `run_round`, minimizes `compute_loss(user, positive, negative, l2=...)`."""
         step_count = self.epochs * count_steps_per_epoch(self.sampler, self.batch_size)
@@ -105,6 +106,7 @@ class TrainingPhase(flax.struct.PyTreeNode):
             negative_pool=self.negative_pool,
             tolerance=self.tolerance,
             axis_name=parallel.AXIS_NAME,
+            **optimizer_options,
         )
 
 

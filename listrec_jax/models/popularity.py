@@ -10,7 +10,8 @@ from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
 from listrec_jax.data.tasks import RECOMMEND_LISTS
 from listrec_jax.models.added_lists import estimate_added_rows
-from listrec_jax.models.base import POPULARITY_TERM, Contribution, HistoryTerms, Model
+from listrec_jax.models.base import Model
+from listrec_jax.models.explanations import POPULARITY_TERM, Contribution, HistoryTerms
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.types import PyTree
 

@@ -7,6 +7,7 @@ from typing import Any
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError, UnsupportedError, make_unknown_name_error
+from listrec_jax.models.abilities import ReplacesModel
 from listrec_jax.models.base import ConfiguredModel, Model
 from listrec_jax.models.baselines.als import Als
 from listrec_jax.models.baselines.ease import Ease
@@ -52,10 +53,17 @@ def get_model_class(name: str) -> type[Model]:
     return REGISTRY[name]
 
 
+def get_config_name(model_class: type[Model]) -> str:
+    """Returns the name by which a config selects `model_class` for one of its tasks."""
+    return model_class.replaces if isinstance(model_class, ReplacesModel) else model_class.name
+
+
 def find_task_model(name: str, task: Task) -> str:
     """Returns the model that replaces `name` in `task`, or else `name`."""
     replacements = (
-        model.name for model in REGISTRY.values() if model.replaces == name and task in model.tasks
+        model.name
+        for model in REGISTRY.values()
+        if model.name != name == get_config_name(model) and task in model.tasks
     )
     return next(replacements, name)
 
@@ -63,7 +71,7 @@ def find_task_model(name: str, task: Task) -> str:
 def check_task_support(name: str, task: Task) -> None:
     """Raises `UnsupportedError`, with the models that can, if the model `name` cannot do `task`."""
     if task not in get_model_class(name).tasks:
-        names = [model.replaces or model.name for model in REGISTRY.values() if task in model.tasks]
+        names = [get_config_name(model) for model in REGISTRY.values() if task in model.tasks]
         raise UnsupportedError(f"{name} cannot do the task {task.name}; these models can: {', '.join(names)}")
 
 
@@ -72,7 +80,10 @@ def get_default_settings(name: str) -> dict[str, Any]:
     model_class = get_model_class(name)
     if not issubclass(model_class, ConfiguredModel):
         return {"name": name}
-    return {"name": name} | dataclasses.asdict(model_class.config_class())
+    config = model_class.config_class()
+    return {"name": name} | {
+        key: value for key, value in dataclasses.asdict(config).items() if key not in config.unused_names
+    }
 
 
 def build_model(settings: Mapping[str, Any], data: Feedback) -> Model:

@@ -24,7 +24,7 @@ from listrec_jax.data.tasks import Task
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.evaluation.metric_registry import SET_METRICS
 from listrec_jax.evaluation.significance import MeanEstimate
-from listrec_jax.models import registry
+from listrec_jax.models import abilities, registry
 from listrec_jax.reporting import figures, tables
 from listrec_jax.reporting.comparison import Comparison
 from listrec_jax.reporting.comparison_results import RunResult
@@ -134,6 +134,8 @@ def _build_learning_sections(metrics: JsonObject, selection_metric: str) -> list
 
 def _build_histogram_sections(artifact: ModelArtifact) -> list[Section]:
     model = registry.build_model(artifact.settings, artifact.data)
+    if not isinstance(model, abilities.PlotsHistograms):
+        return []
     sections = []
     for title, values in model.get_report_histograms(artifact.state).items():
         histogram = figures.plot_log_histogram(np.asarray(values), title)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Feedback
-from listrec_jax.data.tasks import PREDICT_RATINGS
+from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
 from listrec_jax.storage.files import JsonObject
 
 SAMPLE_SIZE_KEYS = ["users", "sampled_from"]  # They are stored with the metrics.
@@ -59,7 +59,7 @@ def format_cells(table: pd.DataFrame) -> pd.DataFrame:
 def build_metrics_table(metrics: JsonObject) -> pd.DataFrame:
     """Returns one row per metric of a run, with columns for the model and for popularity on each split."""
     columns = {}
-    baseline = "biases" if metrics.get("task") == PREDICT_RATINGS.name else "popularity"
+    baseline = TASKS[metrics.get("task", RECOMMEND_LISTS.name)].baseline
     for split_name, popularity_metrics in metrics["popularity"].items():
         columns[f"{split_name}: {metrics['model']}"] = metrics[split_name]
         columns[f"{split_name}: {baseline}"] = popularity_metrics

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from listrec_jax.data.tasks import PREDICT_RATINGS, Task
+from listrec_jax.data.tasks import Task
 from listrec_jax.evaluation.metric_registry import format_metric_name, is_lower_better
 from listrec_jax.evaluation.significance import CONFIDENCE_LEVEL, MeanEstimate
 from listrec_jax.reporting.tables import format_interval, format_number, format_p_value
@@ -18,7 +18,7 @@ def describe_gain(
     label: str, metric_name: str, baseline_value: float, gain: MeanEstimate, user_count: int, task: Task
 ) -> Verdict:
     """Returns the verdict on the model `label`, whose metric exceeds popularity's by `gain`."""
-    baseline = "the biases alone" if task is PREDICT_RATINGS else "popularity"
+    baseline = "the biases alone" if task.has_ratings else task.baseline
     if gain.p >= 1 - CONFIDENCE_LEVEL:
         relation = "is not significantly different from"
     else:

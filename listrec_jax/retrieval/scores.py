@@ -41,9 +41,6 @@ def check_finite(scores: Array) -> None:
 class Scores(NamedTuple):
     """score(u, l) = queries[u] · table[l] + local(u)[l], kept in factors until a block is needed.
 
-    If `queries` or `table` is a replicated `jax.Array`, ranking runs on this host's devices and copies
-    neither to the host. `local` then always receives the same number of rows, some of which may repeat.
-
     Attributes:
         queries: [users, d] float32.
         table: [lists, d] float32, or any number of rows if `table_rows` is given.
@@ -62,10 +59,6 @@ class Scores(NamedTuple):
     def from_blocks(cls, user_count: int, list_count: int, local: Callable[[np.ndarray], Array]) -> Self:
         """Returns the scores of a model without embeddings, which `local` computes in full."""
         return cls(np.zeros((user_count, 1), np.float32), np.zeros((list_count, 1), np.float32), local)
-
-    @property
-    def is_on_device(self) -> bool:
-        return isinstance(self.queries, jax.Array) or isinstance(self.table, jax.Array)
 
 
 class Ranking(NamedTuple):

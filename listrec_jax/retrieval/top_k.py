@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from listrec_jax._internal import arrays, parallel
+from listrec_jax._internal import arrays, forking, parallel
 from listrec_jax.retrieval import kernel, norm_pruning
 from listrec_jax.retrieval.kernel import BlockResult, ListInputs, ListLayout, UserInputs
 from listrec_jax.retrieval.masks import Mask
@@ -19,7 +19,7 @@ from listrec_jax.retrieval.scores import (
     Scores,
     check_finite,
 )
-from listrec_jax.retrieval.sharding import Entries, TableCache, gather_table_rows, make_sharded_kernel
+from listrec_jax.retrieval.sharding import Entries, make_sharded_kernel
 from listrec_jax.types import Array
 
 HOST_BLOCK_CELLS = 3_500_000  # Above 32 MiB for two such arrays, glibc maps fresh pages for every block.
@@ -88,6 +88,14 @@ def _split_blocks(groups: list[Block], size: int) -> list[Block]:
     ]
 
 
+def _to_host(array: Array) -> np.ndarray:
+    return (
+        array
+        if isinstance(array, np.ndarray)
+        else jax.device_get(array.addressable_data(0) if array.is_fully_replicated else array)
+    )
+
+
 def _pad_rows(block: np.ndarray | None, row_count: int) -> np.ndarray | None:
     if block is None or len(block) == row_count:
         return block
@@ -109,16 +117,16 @@ class _RankingJob:
     def k(self) -> int:
         return min(self.ranking.lists.shape[1], len(self.layout.lists))
 
-    def get_table_rows(self, group: int) -> np.ndarray:
+    def gather_table(self, group: int) -> Array:
         """Returns the row of `scores.table` for each position."""
         lists = np.asarray(self.layout.lists)
-        return lists if self.scores.table_rows is None else self.scores.table_rows(group)[lists]
+        rows = lists if self.scores.table_rows is None else self.scores.table_rows(group)[lists]
+        return self.scores.table.take(rows, axis=0)
 
-    def compute_host_local(self, rows: np.ndarray) -> np.ndarray | None:
+    def compute_local(self, rows: np.ndarray) -> np.ndarray | None:
         if self.scores.local is None:
             return None
-        local = self.scores.local(rows)
-        return np.asarray(local if isinstance(local, np.ndarray) else jax.device_get(local), np.float32)
+        return _to_host(self.scores.local(rows)).astype(np.float32, copy=False)
 
     def store_result(self, rows: np.ndarray, top_scores: Array, top_lists: Array) -> None:
         cells = np.s_[: len(rows), : self.k]
@@ -130,16 +138,14 @@ class _RankingJob:
     def run_on_host(self, groups: list[Block]) -> None:
         @functools.lru_cache(maxsize=parallel.MAX_THREAD_COUNT)
         def get_list_inputs(group: int) -> ListInputs:
-            table = self.scores.table
-            if self.scores.table_rows is not None:
-                table = table.take(self.get_table_rows(group), axis=0)
+            table = self.scores.table if self.scores.table_rows is None else self.gather_table(group)
             return ListInputs(table, self.layout)
 
         def rank_block(block: Block) -> None:
             mask = self.mask.take_rows(block.rows)
             users = UserInputs(
                 queries=self.scores.queries[block.rows],
-                local=self.compute_host_local(block.rows),
+                local=self.compute_local(block.rows),
                 is_eligible=None if mask.allowed is None else mask.to_dense(),
                 excluded=Entries.from_csr(mask.excluded),
                 min_scores=self.min_scores[block.rows],
@@ -164,10 +170,13 @@ class _RankingJob:
         rank_tiles = make_sharded_kernel(kernel.rank_tiles, k=padded_k, keep_all_scores=keep_all_scores)
 
         layout = parallel.replicate_tree(self.layout, local=True)
-        tables = TableCache(self.scores.table, self.get_table_rows)
+
+        @functools.lru_cache(maxsize=parallel.MAX_THREAD_COUNT)
+        def get_table(group: int) -> Array:
+            return parallel.replicate_tree(self.gather_table(group), local=True)
 
         def rank_block(block: Block) -> None:
-            lists = ListInputs(tables.get_table(block.group), layout)
+            lists = ListInputs(get_table(block.group), layout)
             users = self.make_padded_inputs(block.rows, padded_size, shape.tile_size)
             is_active = np.arange(0, padded_size, shape.tile_size) < len(block.rows)
             result: BlockResult = rank_tiles(lists, (users, is_active))
@@ -181,16 +190,10 @@ class _RankingJob:
         """Returns the inputs of `rows`, padded to `padded_size` users."""
         scores = self.scores
         padded_rows = rows.take(np.arange(padded_size), mode="clip")
-        local: Array | None
-        if scores.local is not None and scores.is_on_device:
-            local = scores.local(padded_rows).astype(np.float32, copy=False)
-            if isinstance(local, jax.Array) and not local.is_fully_addressable:
-                local = parallel.replicate_tree(local, local=True)
-        else:
-            local = _pad_rows(self.compute_host_local(rows), padded_size)
+        local = _pad_rows(self.compute_local(rows), padded_size)
         if local is not None:
             check_finite(local)
-        queries = gather_table_rows(scores.queries, padded_rows)
+        queries = scores.queries.take(padded_rows, axis=0)
         mask = self.mask.take_rows(rows)
         is_eligible = _pad_rows(None if mask.allowed is None else mask.to_dense(), padded_size)
         excluded = Entries.from_csr_padded(mask.excluded, padded_size // tile_size, tile_size)
@@ -213,7 +216,7 @@ def _rank_all_lists(
     job = _RankingJob(scores, mask, layout, callback, min_scores, ranking)
     groups = _group_rows(scores, user_count)
     cell_count = user_count * list_count // (1 if callback is None else EVALUATION_SIZE_FACTOR)
-    if scores.is_on_device or parallel.should_use_device(cell_count):
+    if parallel.should_use_device(cell_count):
         job.run_on_devices(groups)
     else:
         job.run_on_host(groups)
@@ -223,13 +226,9 @@ def _rank_all_lists(
 def _should_prune(scores: Scores, mask: Mask, k: int) -> bool:
     """Returns whether to prune by norm. Pruning is host work, for which an accelerator would wait."""
     user_count, list_count = mask.excluded.shape
-    if (
-        scores.local is not None
-        or scores.is_on_device
-        or norm_pruning.count_bands(user_count, list_count, k) < 2
-    ):
+    if scores.local is not None or norm_pruning.count_bands(user_count, list_count, k) < 2:
         return False
-    return parallel.is_forked_process() or jax.default_backend() == "cpu"
+    return not forking.is_usable(forking.JAX) or jax.default_backend() == "cpu"
 
 
 def rank_top_k(
@@ -237,8 +236,8 @@ def rank_top_k(
 ) -> Ranking:
     """Returns each user's `k` highest-scoring lists among those that `mask` allows.
 
-    A large job, and any job whose `scores` are on a device, runs on this host's devices. The others run in
-    NumPy, as do all jobs in a forked process.
+    A large job runs on this host's devices, unless the process was forked after JAX had started. The others
+    run in NumPy.
 
     Args:
         scores: The scores of every user and list.
@@ -247,6 +246,7 @@ def rank_top_k(
         k: The number of results for each user.
         callback: Receives every block of masked scores.
     """
+    scores = scores._replace(queries=_to_host(scores.queries), table=_to_host(scores.table))
     if len(scores.queries) > 1:  # The host kernel checks each score, but devices and pruning do not.
         check_finite(scores.queries)
         check_finite(scores.table)

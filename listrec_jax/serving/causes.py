@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from listrec_jax.data.interactions import Feedback
-from listrec_jax.models.base import HistoryTerms
+from listrec_jax.models.explanations import HistoryTerms
 from listrec_jax.serving.redaction import REDACTED_TERM, Redactor
 
 REFERENCE_LIST_COUNT = 32

@@ -13,7 +13,8 @@ from listrec_jax.data.dataset import MAX_TITLE_LENGTH, Catalog
 from listrec_jax.data.ids import normalize_id
 from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.serving import request_ids
-from listrec_jax.serving.request_ids import MAX_ID_LENGTH, ById, Id, Ids
+from listrec_jax.serving.request import ById, Id, Ids
+from listrec_jax.serving.request_ids import MAX_ID_LENGTH
 from listrec_jax.serving.snapshot import Snapshot
 from listrec_jax.storage.log.entries import ATTRIBUTE_PREFIX, Field, Subject
 from listrec_jax.storage.log.reconciliation import get_list_fields

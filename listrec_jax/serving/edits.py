@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from listrec_jax.data.dataset import NO_OWNER, Catalog, replace_texts
 from listrec_jax.errors import ListrecError, UnsupportedError
-from listrec_jax.models import registry
+from listrec_jax.models import abilities, operations, registry
 from listrec_jax.serving import request_ids
 from listrec_jax.serving.snapshot import Snapshot
 from listrec_jax.storage.artifact import ModelArtifact
@@ -119,9 +119,9 @@ def _edit_snapshot(snapshot: Snapshot, edited_values: _FieldsByList) -> Snapshot
         for list_id, values in edited_values.items()
         if Field.ITEMS in values
     }
-    is_scorable = model.is_scorable
+    is_scorable = operations.find_scorable_lists(model)
     if unscorable_ids := [list_id for list_id, index in new_contents.items() if not is_scorable[index]]:
-        if model.scores_list_text:
+        if operations.scores_list_text(model):
             detail = ", and no known word in its title or description"
         else:
             detail = f"; {model.name} cannot score a list by its text alone"
@@ -134,13 +134,16 @@ def _edit_snapshot(snapshot: Snapshot, edited_values: _FieldsByList) -> Snapshot
     state = artifact.state
     try:
         if new_contents:
-            state = model.edited(
-                state, np.array(list(new_contents.values())), before=artifact.data.list_count
+            state = operations.edit_state(
+                model, state, np.array(list(new_contents.values())), before=artifact.data.list_count
             )
     except UnsupportedError as error:
         added_ids = [list_id for list_id in new_contents if list_id not in artifact.catalog.lists.index]
         raise _UnusableListsError(dict.fromkeys(added_ids or new_contents, error)) from error
-    prepared_state = model.update_prepared_state(state, snapshot.prepared_state, np.array(list(rows)))
+    if isinstance(model, abilities.PreparesEdits):
+        prepared_state = model.update_prepared_state(state, snapshot.prepared_state, np.array(list(rows)))
+    else:
+        prepared_state = model.prepare_state(state)
     edited = dataclasses.replace(artifact, state=state, data=data, catalog=catalog)
     return snapshot.with_model(edited, model, prepared_state)
 

@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import UnsupportedError
+from listrec_jax.models import operations
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.serving.recommender import load
-from listrec_jax.serving.requests import Request
+from listrec_jax.serving.request import Request
 from listrec_jax.serving.snapshot import Snapshot
 from listrec_jax.storage.atomic import write_atomically
 from listrec_jax.storage.output_directory import check_output_directory
@@ -56,7 +57,7 @@ def embeddings(workdir: str | os.PathLike[str], output: str | os.PathLike[str] |
     snapshot = load(workdir)._get_snapshot()
     catalog, task = snapshot.catalog, snapshot.catalog.task
     request = snapshot.encode_request(Request(all_users=task.query == "user", all_lists=task.query == "list"))
-    users = np.flatnonzero(snapshot.model.has_usable_history(request.histories))
+    users = np.flatnonzero(operations.find_usable_histories(snapshot.model, request.histories))
     lists = np.flatnonzero(request.mask.candidate_mask)
     scores = _compute_scores(snapshot, request.histories.take_rows(users))
     list_vectors, is_whole_score = _select_list_vectors(scores, lists)
@@ -84,7 +85,7 @@ def embeddings(workdir: str | os.PathLike[str], output: str | os.PathLike[str] |
 
 def _compute_scores(snapshot: Snapshot, histories: Histories) -> Scores:
     model = snapshot.model
-    scores = model.score(snapshot.prepared_state, histories) if model.scores_each_list else None
+    scores = model.score(snapshot.prepared_state, histories) if operations.scores_each_list(model) else None
     if scores is None or (scores.local is not None and scores.table.shape[1] <= _MAX_BIAS_COLUMNS):
         raise UnsupportedError(f"{model.name} does not score by vectors; export those of a model such as als")
     return scores

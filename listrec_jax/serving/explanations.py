@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from listrec_jax.data.dataset import Catalog
-from listrec_jax.models.base import Contribution
+from listrec_jax.models import operations
+from listrec_jax.models.explanations import Contribution
 from listrec_jax.models.popularity import Glb
+from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.ranking import RankingResult, iter_user_results
 from listrec_jax.serving.redaction import Redactor
-from listrec_jax.serving.requests import EncodedRequest
 from listrec_jax.serving.snapshot import Snapshot
 
 
@@ -32,7 +33,9 @@ def build_explanation_frame(
     catalog, fallback_model, rows = snapshot.catalog, Glb(snapshot.model.data), []
     for results in iter_user_results(request.histories, result):
         model = snapshot.model if results.is_personalized else fallback_model
-        contributions = model.explain(snapshot.prepared_state, results.history, results.pool_prefix)
+        contributions = operations.explain_scores(
+            model, snapshot.prepared_state, results.history, results.pool_prefix
+        )
         redactor = Redactor(snapshot, results.history)
         user_id = request.user_ids[results.row].as_py()
         for rank, column in enumerate(results.pool_columns, 1):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from listrec_jax.data.interactions import Histories
+from listrec_jax.models import operations
 from listrec_jax.models.base import Model
 from listrec_jax.models.popularity import Glb
 from listrec_jax.retrieval.masks import Mask
@@ -23,12 +24,15 @@ def rank_with_fallback(
     callback: ScoreCallback | None = None,
 ) -> Ranking:
     """Returns the model's ranking for usable histories, and GLB's for the others."""
-    is_usable = model.has_usable_history(histories)
+    is_usable = operations.find_usable_histories(model, histories)
     ranking = Ranking.make_empty(len(histories), k)
     for ranker, rows in ((model, np.flatnonzero(is_usable)), (Glb(model.data), np.flatnonzero(~is_usable))):
         if len(rows):
             remapped = callback and _remap_rows(callback, rows)
             ranking.set_rows(
-                rows, ranker.rank_lists(state, histories.take_rows(rows), mask.take_rows(rows), k, remapped)
+                rows,
+                operations.rank_lists(
+                    ranker, state, histories.take_rows(rows), mask.take_rows(rows), k, remapped
+                ),
             )
     return ranking

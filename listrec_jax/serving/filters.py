@@ -13,14 +13,7 @@ from listrec_jax.data.categories import split_values
 from listrec_jax.data.dataset import Catalog
 from listrec_jax.errors import ListrecError
 from listrec_jax.retrieval.caps import Cap
-
-type AttributeValue = str | int | float | bool | None
-
-type Where = Mapping[str, AttributeValue | Iterable[AttributeValue]] | None
-"""The accepted values of each column."""
-
-type MaxPer = Mapping[str, int] | None
-"""For each column, the maximum number of one query's results that have the same value."""
+from listrec_jax.serving.request import MaxPer, Where
 
 
 def encode_where(catalog: Catalog, where: Where) -> tuple[np.ndarray, int]:

@@ -1,7 +1,7 @@
 """The read-only requests that a run answers."""
 
 import abc
-from typing import Any
+import dataclasses
 
 import numpy as np
 import pandas as pd
@@ -10,12 +10,17 @@ from listrec_jax._internal import csr
 from listrec_jax.data.tasks import PREDICT_RATINGS, RECOMMEND_LISTS, Task
 from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.serving import catalog_frames, explanations, request_ids, results
-from listrec_jax.serving.filters import MaxPer, Where
 from listrec_jax.serving.predictions import PairsLike, predict_pairs
 from listrec_jax.serving.ranking import rank_request
 from listrec_jax.serving.reasons import build_reasons
-from listrec_jax.serving.request_ids import Id, Ids
-from listrec_jax.serving.requests import PerUserIds, PerUserWeight, Request
+from listrec_jax.serving.request import (
+    ListsForItemRequest,
+    Request,
+    ResultFilter,
+    SimilarListsRequest,
+    expand_request,
+)
+from listrec_jax.serving.results import ResultTable
 from listrec_jax.serving.similar_lists import rank_similar_lists, select_query_lists
 from listrec_jax.serving.snapshot import Snapshot
 
@@ -41,95 +46,24 @@ class Queries(abc.ABC):
         """The run's `config.task`."""
         return self._get_snapshot().catalog.task.name
 
-    def recommend(
-        self,
-        users: Ids | None = None,
-        *,
-        all_users: bool = False,
-        all_lists: bool = False,
-        items: PerUserIds = None,
-        lists: PerUserIds = None,
-        k: int = 10,
-        allow: PerUserIds = None,
-        block: PerUserIds = None,
-        include_seen: bool = False,
-        fallback: bool = False,
-        explain: bool = False,
-        variety: float = 0.0,
-        novelty: PerUserWeight = None,
-        diversity: PerUserWeight = None,
-        popularity_weight: float = 1.0,
-        where: Where = None,
-        max_per: MaxPer = None,
-    ) -> pd.DataFrame:
+    @expand_request(Request)
+    def recommend(self, request: Request) -> pd.DataFrame:
         """Returns the best `k` lists for each user.
 
         `items`, `lists`, `allow`, `block`, `novelty` and `diversity` apply to every user of the call, or are
         a dict or pandas Series keyed by user id.
 
         In the other tasks, the results, `allow`, `block`, `where` and `max_per` concern items. In
-        `complete_lists`, `lists` are the lists to complete, in place of `users`, and `items` are appended.
-
-        Args:
-            users: One id or many. The default is the keys of `items` and `lists`, or else one anonymous user.
-            all_users: Whether to answer for every known user.
-            all_lists: In `complete_lists`, whether to answer for every list that is not private.
-            items: Consumed items to add to the history. A user who is a key here may be unknown.
-            lists: Followed lists to add to the history. A user who is a key here may be unknown.
-            k: The maximum number of results per user.
-            allow: The only lists to recommend. A user who is not a key here is not restricted.
-            block: Lists not to recommend.
-            include_seen: Whether to include followed lists. Owned and disliked lists stay hidden.
-            fallback: Whether unknown users get popular lists instead of an error.
-            explain: Whether to add `reason` (a sentence), `reason_type` and `reason_ids` (a list of ids).
-            variety: From 0 to 1, the weight of uncovered items against the score. Adds `model_score`.
-            novelty: For coverage models, the weight of items that the user has not consumed.
-            diversity: For coverage models, the weight of the spread over topics.
-            popularity_weight: Scales the popularity term of each score. Below 1 favors less followed lists.
-            where: Accepted values by attribute or `owner_id`. Several values are OR, several columns AND.
-            max_per: By attribute or `owner_id`, the most results of one user that may share a value.
+        `complete_lists`, `lists` or `all_lists` are the lists to complete, in place of `users`.
 
         Returns:
             The columns `user_id`, `rank`, `list_id`, `score`, `title` (if lists have titles) and `source`
             ("model" or "popular"). `attrs["skipped"]` counts the unknown ids of each argument.
         """
-        return self._build_recommendations(
-            users=users, all_users=all_users, all_lists=all_lists, items=items, lists=lists, k=k, allow=allow,
-            block=block, include_seen=include_seen, fallback=fallback, explain=explain, variety=variety,
-            novelty=novelty, diversity=diversity, popularity_weight=popularity_weight, where=where,
-            max_per=max_per,
-        ).to_frame()  # fmt: skip
+        return self.answer_request(request).to_frame()
 
-    def _build_recommendations(
-        self, *, k: int = 10, explain: bool = False, variety: float = 0.0, **request_fields: Any
-    ) -> results.ResultTable:
-        """Returns the result of `recommend` without building a data frame."""
-        snapshot = self._get_snapshot()
-        request = snapshot.encode_request(Request(**request_fields))
-        result = rank_request(snapshot, request, k, variety)
-        reasons = build_reasons(snapshot, request, result) if explain else None
-        return results.build_user_table(snapshot.catalog, request, result, reasons)
-
-    def explain(
-        self,
-        users: Ids | None = None,
-        *,
-        all_users: bool = False,
-        all_lists: bool = False,
-        items: PerUserIds = None,
-        lists: PerUserIds = None,
-        k: int = 10,
-        allow: PerUserIds = None,
-        block: PerUserIds = None,
-        include_seen: bool = False,
-        fallback: bool = False,
-        variety: float = 0.0,
-        novelty: PerUserWeight = None,
-        diversity: PerUserWeight = None,
-        popularity_weight: float = 1.0,
-        where: Where = None,
-        max_per: MaxPer = None,
-    ) -> pd.DataFrame:
+    @expand_request(Request)
+    def explain(self, request: Request) -> pd.DataFrame:
         """Returns the terms of each score that `recommend` returns for the same arguments.
 
         Returns:
@@ -137,84 +71,36 @@ class Queries(abc.ABC):
             and `value`. The values of each side, "list" and "user", sum to the model's score.
         """
         snapshot = self._get_snapshot()
-        request = snapshot.encode_request(
-            Request(
-                users, all_users=all_users, all_lists=all_lists, items=items, lists=lists, allow=allow,
-                block=block, include_seen=include_seen, fallback=fallback, novelty=novelty,
-                diversity=diversity, popularity_weight=popularity_weight, where=where, max_per=max_per,
-            )
-        )  # fmt: skip
-        result = rank_request(snapshot, request, k, variety)
-        return explanations.build_explanation_frame(snapshot, request, result)
+        encoded = snapshot.encode_request(request)
+        result = rank_request(snapshot, encoded, request.k, request.variety)
+        return explanations.build_explanation_frame(snapshot, encoded, result)
 
-    def similar_lists(
-        self,
-        list_id: Ids | None = None,
-        *,
-        all_lists: bool = False,
-        k: int = 10,
-        allow: Ids | None = None,
-        block: Ids | None = None,
-        where: Where = None,
-        max_per: MaxPer = None,
-    ) -> pd.DataFrame:
+    @expand_request(SimilarListsRequest)
+    def similar_lists(self, request: SimilarListsRequest) -> pd.DataFrame:
         """Returns up to `k` lists that share items, words or followers with each given list.
-
-        Args:
-            list_id: One id or many. Each must be a list that may be recommended.
-            all_lists: Whether to answer for every list that may be recommended.
-            k: The maximum number of results per list.
-            allow: The only lists to return.
-            block: Lists not to return.
-            where: As in `recommend`. It restricts the results, not the queries.
-            max_per: As in `recommend`.
 
         Returns:
             The columns `rank`, `list_id`, `score` (above 0, at most 1) and `title` (if lists have titles).
             Unless `list_id` is a single id, the first column is `query_list_id`.
         """
-        snapshot = self._get_task_snapshot(RECOMMEND_LISTS, "similar_lists")
-        lists = select_query_lists(snapshot, list_id, all_lists=all_lists)
-        request = snapshot.encode_request(Request(allow=allow, block=block, where=where, max_per=max_per))
-        ranking = rank_similar_lists(snapshot, lists, request, k)
-        query_lists = lists if all_lists or pd.api.types.is_list_like(list_id) else None
-        return results.build_list_table(snapshot.catalog, ranking, query_lists).to_frame()
+        return self.answer_request(request).to_frame()
 
-    def lists_for_item(
-        self,
-        item_id: Id,
-        *,
-        k: int = 10,
-        allow: Ids | None = None,
-        block: Ids | None = None,
-        popularity_weight: float = 1.0,
-        where: Where = None,
-        max_per: MaxPer = None,
-    ) -> pd.DataFrame:
-        """Returns the best `k` lists that contain `item_id`, for a user who has consumed only that item.
+    @expand_request(ListsForItemRequest)
+    def lists_for_item(self, request: ListsForItemRequest) -> pd.DataFrame:
+        """Returns the best `k` lists that contain `item_id`, for a user who has consumed only that item."""
+        return self.answer_request(request).to_frame()
 
-        The other arguments are those of `recommend`.
-        """
-        snapshot = self._get_task_snapshot(RECOMMEND_LISTS, "lists_for_item")
-        item_id = request_ids.parse_id(item_id, "item_id")
-        item_index = snapshot.catalog.items.find_index(item_id)
-        if item_index is None or snapshot.context.is_private_item[item_index]:
-            raise ListrecError(f"unknown item {item_id!r}")  # It does not reveal that a private one exists.
-        request = snapshot.encode_request(
-            Request(
-                items=item_id,
-                allow=allow,
-                block=block,
-                popularity_weight=popularity_weight,
-                where=where,
-                max_per=max_per,
-            )
-        )
-        containing_lists, _ = csr.get_row(snapshot.model.data.item_lists, item_index)
-        contains_item = np.isin(np.arange(len(snapshot.catalog.lists)), containing_lists)
-        mask = request.mask._replace(candidate_mask=request.mask.candidate_mask & contains_item)
-        result = rank_request(snapshot, request._replace(mask=mask), k)
-        return results.build_list_table(snapshot.catalog, result.ranking).to_frame()
+    def answer_request(self, request: Request | SimilarListsRequest | ListsForItemRequest) -> ResultTable:
+        """Returns the result of `recommend`, `similar_lists` or `lists_for_item`, without a data frame."""
+        if isinstance(request, SimilarListsRequest):
+            return _find_similar_lists(self._get_task_snapshot(RECOMMEND_LISTS, "similar_lists"), request)
+        if isinstance(request, ListsForItemRequest):
+            return _find_lists_for_item(self._get_task_snapshot(RECOMMEND_LISTS, "lists_for_item"), request)
+        snapshot = self._get_snapshot()
+        encoded = snapshot.encode_request(request)
+        result = rank_request(snapshot, encoded, request.k, request.variety)
+        reasons = build_reasons(snapshot, encoded, result) if request.explain else None
+        return results.build_user_table(snapshot.catalog, encoded, result, reasons)
 
     def predict(self, pairs: PairsLike) -> pd.DataFrame:
         """Returns `user_id`, `item_id` and the predicted `rating` of each row, in a run of `predict_ratings`.
@@ -254,3 +140,25 @@ class Queries(abc.ABC):
         In the other tasks, `recommendable`, `popularity` and each attribute replace `list_count`.
         """
         return catalog_frames.build_items_frame(self._get_snapshot())
+
+
+def _find_similar_lists(snapshot: Snapshot, request: SimilarListsRequest) -> ResultTable:
+    lists = select_query_lists(snapshot, request.list_id, all_lists=request.all_lists)
+    filters = {field.name: getattr(request, field.name) for field in dataclasses.fields(ResultFilter)}
+    ranking = rank_similar_lists(snapshot, lists, snapshot.encode_request(Request(**filters)), request.k)
+    query_lists = lists if request.all_lists or pd.api.types.is_list_like(request.list_id) else None
+    return results.build_list_table(snapshot.catalog, ranking, query_lists)
+
+
+def _find_lists_for_item(snapshot: Snapshot, request: ListsForItemRequest) -> ResultTable:
+    fields = dict(vars(request))
+    item_id = request_ids.parse_id(fields.pop("item_id"), "item_id")
+    item_index = snapshot.catalog.items.find_index(item_id)
+    if item_index is None or snapshot.context.is_private_item[item_index]:
+        raise ListrecError(f"unknown item {item_id!r}")  # It does not reveal that a private one exists.
+    encoded = snapshot.encode_request(Request(items=item_id, **fields))
+    containing_lists, _ = csr.get_row(snapshot.model.data.item_lists, item_index)
+    contains_item = np.isin(np.arange(len(snapshot.catalog.lists)), containing_lists)
+    mask = encoded.mask._replace(candidate_mask=encoded.mask.candidate_mask & contains_item)
+    result = rank_request(snapshot, encoded._replace(mask=mask), request.k)
+    return results.build_list_table(snapshot.catalog, result.ranking)

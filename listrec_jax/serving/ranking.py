@@ -13,12 +13,13 @@ from listrec_jax.coverage import reranking
 from listrec_jax.data.interactions import Histories
 from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError, UnsupportedError
+from listrec_jax.models import operations
 from listrec_jax.models.base import Model
 from listrec_jax.retrieval.caps import rank_with_caps
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking
+from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.fallback import rank_with_fallback
-from listrec_jax.serving.requests import EncodedRequest
 from listrec_jax.serving.snapshot import Snapshot
 
 _BYTES_PER_RESULT = 100
@@ -64,15 +65,16 @@ def iter_user_results(histories: Histories, result: RankingResult) -> Iterator[U
 def rank_request(snapshot: Snapshot, request: EncodedRequest, k: int, variety: float = 0.0) -> RankingResult:
     """Returns the best `k` lists for each user of `request`, reranked if `variety` is above 0."""
     model, histories = snapshot.model, request.histories
+    scores_each_list = operations.scores_each_list(model)
     if not (isinstance(variety, numbers.Real) and 0 <= variety <= 1):
         raise ListrecError(f"`variety` must be between 0 and 1, got {variety!r}")
-    if histories.objective_weights is not None and model.scores_each_list:
+    if histories.objective_weights is not None and scores_each_list:
         raise UnsupportedError(
             f"`novelty` and `diversity` apply only to the coverage models; with {model.name}, use `variety`"
         )
-    if histories.popularity_weight != 1 and not model.has_popularity_term:
+    if histories.popularity_weight != 1 and not operations.has_popularity_term(model):
         raise UnsupportedError(f"the scores of {model.name} have no term for `popularity_weight` to scale")
-    is_personalized = model.has_usable_history(histories)
+    is_personalized = operations.find_usable_histories(model, histories)
     if not is_personalized.all():
         _log_unused_histories(model, snapshot.catalog.task, histories, is_personalized)
 
@@ -82,9 +84,7 @@ def rank_request(snapshot: Snapshot, request: EncodedRequest, k: int, variety: f
     k = limit_result_count(model, k, len(histories))
     pool_size = limit_result_count(model, reranking.get_pool_size(k), len(histories)) if variety else k
     # Caps apply to the pool, so every subset that reranking selects keeps them.
-    pool = rank_with_caps(
-        rank_rows, request.mask, request.caps, pool_size, scores_each_list=model.scores_each_list
-    )
+    pool = rank_with_caps(rank_rows, request.mask, request.caps, pool_size, scores_each_list=scores_each_list)
     if not variety:
         return RankingResult(pool, pool, None, is_personalized)
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from listrec_jax.data.dataset import Vocabulary
 from listrec_jax.data.tasks import Kind
-from listrec_jax.models.base import TermReason
+from listrec_jax.models.explanations import TermReason
 
 type ItemOrigin = Literal["liked", "followed", "owned or followed"]
 """Whether the user consumed an item, or has it only through lists."""

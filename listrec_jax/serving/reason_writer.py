@@ -8,7 +8,8 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import UNKNOWN_USER_INDEX
-from listrec_jax.models.base import POPULARITY_TERM
+from listrec_jax.models import abilities, operations
+from listrec_jax.models.explanations import POPULARITY_TERM
 from listrec_jax.serving import reason_text
 from listrec_jax.serving.causes import Cause, CauseRanker
 from listrec_jax.serving.ranking import UserResults
@@ -37,7 +38,7 @@ class ReasonWriter:
         if not results.is_personalized:
             return [self._describe_popularity(index) or reason_text.NO_CAUSE for index in results.lists]
         lists = np.concatenate([results.pool_prefix, reference_lists])
-        terms = self._model.explain_history(self._snapshot.prepared_state, self._history, lists)
+        terms = operations.explain_history(self._model, self._snapshot.prepared_state, self._history, lists)
         ranker = CauseRanker(
             terms, results.pool_columns, slice(len(results.pool_prefix), None), self._redactor
         )
@@ -55,15 +56,19 @@ class ReasonWriter:
             return self._describe_popularity(list_index)
         if cause.kind == REDACTED_TERM:
             return reason_text.PRIVATE_HISTORY
-        return reason_text.describe_term(self._model.term_reasons.get(cause.kind))
+        if isinstance(self._model, abilities.NamesTerms):
+            return reason_text.describe_term(self._model.term_reasons.get(cause.kind))
+        return None
 
     def _describe_filler(self, list_index: int) -> Reason:
         """Describes a result that no term raised. A set is filled first by overlap with the history."""
-        if not self._model.scores_each_list:
+        if not operations.scores_each_list(self._model):
             shared_items = self._find_shared_items(list_index)
             if len(shared_items):
                 return self.describe_items(shared_items[:MAX_REASON_IDS], list_index)
-        tie_reason = reason_text.describe_term(self._model.get_tie_reason(self._snapshot.prepared_state))
+        tie_reason = None
+        if isinstance(self._model, abilities.ExplainsTies):
+            tie_reason = reason_text.describe_term(self._model.get_tie_reason(self._snapshot.prepared_state))
         return tie_reason or self._describe_popularity(list_index) or reason_text.NO_CAUSE
 
     def _describe_popularity(self, list_index: int) -> Reason | None:

@@ -1,11 +1,12 @@
 """Gives each result of a request its reason."""
 
+from listrec_jax.models import operations
 from listrec_jax.serving.causes import select_reference_lists
+from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.item_reasons import ItemReasonWriter
 from listrec_jax.serving.ranking import RankingResult, iter_user_results
 from listrec_jax.serving.reason_text import Reason
 from listrec_jax.serving.reason_writer import ReasonWriter
-from listrec_jax.serving.requests import EncodedRequest
 from listrec_jax.serving.snapshot import Snapshot
 
 
@@ -13,7 +14,7 @@ def build_reasons(snapshot: Snapshot, request: EncodedRequest, result: RankingRe
     """Returns one reason per result, by user and then by rank."""
     model = snapshot.model
     reference_lists = select_reference_lists(model.data)
-    if not model.scores_each_list:  # The gain of a list in a set has no counterpart outside the set.
+    if not operations.scores_each_list(model):  # A gain in a set has no counterpart outside the set.
         reference_lists = reference_lists[:0]
     is_popular = model.data.popularity > model.data.popularity[model.data.nonempty_lists].mean()
     writer_class = ItemReasonWriter if snapshot.catalog.task.target == "item" else ReasonWriter

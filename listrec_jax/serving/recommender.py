@@ -12,12 +12,13 @@ import pandas as pd
 
 from listrec_jax._internal.logs import logger
 from listrec_jax._internal.paths import to_local_path
+from listrec_jax.errors import UnsupportedError
 from listrec_jax.serving import edit_arguments
 from listrec_jax.serving.edit_arguments import FieldValues
 from listrec_jax.serving.log_follower import LogFollower, Trial
 from listrec_jax.serving.predictions import PairsLike
 from listrec_jax.serving.queries import Queries
-from listrec_jax.serving.request_ids import ById, Id, Ids
+from listrec_jax.serving.request import ById, Id, Ids, Request
 from listrec_jax.serving.snapshot import Snapshot
 from listrec_jax.storage import live_directory, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
@@ -26,6 +27,7 @@ from listrec_jax.storage.log.entries import Entry, Field, Source, Subject
 from listrec_jax.storage.log_store import LogError, LogStore
 from listrec_jax.types import PyTree
 
+WARM_UP_HISTORY_LENGTHS = (1, 17)  # Fold-in pads these to different lengths.
 _instances: "weakref.WeakSet[Recommender]" = weakref.WeakSet()
 
 
@@ -39,6 +41,8 @@ class Recommender(Queries):
         workdir: The run directory or live directory.
     """
 
+    _warm_snapshot: Snapshot | None = None
+
     def __init__(self, artifact: ModelArtifact, workdir: Path, version: int | None = None) -> None:
         self.workdir = workdir
         self._follower = LogFollower(artifact, version or 0, LogStore(workdir.absolute()))
@@ -48,7 +52,7 @@ class Recommender(Queries):
         return f"Recommender({self.metrics['model']}, {self.workdir})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.endswith("_lock")}
+        return {name: value for name, value in vars(self).items() if name in ("workdir", "_follower")}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -176,6 +180,34 @@ class Recommender(Queries):
             follower.apply_entries(self._follower.list_retained_entries())
             self._follower = follower
         return True
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether nothing has changed since `warm_up`."""
+        return self._follower.is_current and self._follower.snapshot is self._warm_snapshot
+
+    def warm_up(self) -> None:
+        """Applies new edits, builds the indexes and compiles what the next small request would wait for.
+
+        It may start JAX, so call it after any fork. It raises if the edits cannot be read.
+        """
+        if (snapshot := self._get_snapshot()) is self._warm_snapshot:
+            return
+        catalog, task = snapshot.catalog, snapshot.catalog.task
+        requests: list[dict[str, Any]] = [
+            {f"{task.query}s": catalog.users.ids.take(catalog.public_users[:1]).to_pylist()}
+        ]
+        for length in () if task.has_ratings else WARM_UP_HISTORY_LENGTHS:
+            lists = snapshot.model.data.tie_break_order[:length]
+            requests.append({f"{task.target}s": catalog.lists.ids.take(lists).to_pylist()})
+        for request in requests:
+            try:
+                self.answer_request(Request(**request, fallback=True))
+            except UnsupportedError:  # The model scores only the users that it was trained on.
+                break
+            except Exception as error:  # A plugin's model can raise anything.
+                logger.error("warming up version %s failed with %s", self.version, type(error).__name__)
+        self._warm_snapshot = snapshot
 
     def _get_snapshot(self) -> Snapshot:
         return self._follower.refresh_snapshot()

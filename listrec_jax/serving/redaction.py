@@ -4,7 +4,7 @@ import numpy as np
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
-from listrec_jax.models.base import Contribution, make_term
+from listrec_jax.models.explanations import Contribution, make_term
 from listrec_jax.serving.snapshot import Snapshot
 
 REDACTED_TERM = "other history"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import pandas as pd
 
@@ -10,14 +10,7 @@ from listrec_jax._internal.logs import logger
 from listrec_jax.data.dataset import Vocabulary
 from listrec_jax.data.ids import normalize_ids, strip_formatting
 from listrec_jax.errors import ListrecError
-
-type Id = str | int | float | bytes
-"""An id in any type that the training tables may have. `data.ids.normalize_id` converts it to text."""
-
-type Ids = Id | Iterable[Id]
-
-type ById[Value] = Mapping[Any, Value] | pd.Series
-"""Values keyed by `Id`. The key type is `Any` because `Mapping` is invariant in it."""
+from listrec_jax.serving.request import ById, Ids
 
 MAX_ID_LENGTH = 4096  # Of an id that is not in the tables. Results repeat an id in every row.
 _MAX_IDS_IN_MESSAGE = 10
@@ -50,7 +43,7 @@ def is_keyed(value: object) -> TypeGuard[ById[Ids]]:
 
 
 def get_stored_id(vocabulary: Vocabulary, normalized_id: str) -> str:
-    """Returns the id as `vocabulary` spells it. Runs of format 1 can store ids that are not normalized."""
+    """Returns the id as `vocabulary` spells it."""
     if normalized_id in vocabulary.index or (index := vocabulary.find_index(normalized_id)) is None:
         return normalized_id
     return vocabulary.ids[index].as_py()

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from listrec_jax.data.dataset import Catalog
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking
+from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.ranking import RankingResult
 from listrec_jax.serving.reason_text import Reason
-from listrec_jax.serving.requests import EncodedRequest
 
 type Column = np.ndarray | pa.LargeStringArray
 
@@ -20,7 +20,7 @@ _SOURCES = pa.array(["popular", "model"], pa.large_string())  # Indexed by `is_p
 
 
 class ResultTable(NamedTuple):
-    """The result of a query. The server encodes it directly, since a frame costs as much as a ranking."""
+    """The result of a request, by column. Building a frame from it costs as much as a small ranking."""
 
     columns: dict[str, Column]
     attrs: dict[Hashable, dict[str, int]]
@@ -30,11 +30,12 @@ class ResultTable(NamedTuple):
         return cls(dict(zip(frame.columns.tolist(), frame.to_numpy(object).T, strict=True)), frame.attrs)
 
     def to_frame(self) -> pd.DataFrame:
-        """Passes the index and cached labels: inferring them costs pandas a tenth of a single request."""
+        """Returns the columns as a data frame."""
         columns = [
             column if isinstance(column, np.ndarray) else pd.arrays.ArrowStringArray(column)
             for column in self.columns.values()
         ]
+        # Inferring the index and the labels would cost pandas a tenth of a single request.
         frame = pd.DataFrame(dict(enumerate(columns)), index=pd.RangeIndex(len(columns[0])), copy=False)
         frame.columns = _get_column_labels(*self.columns).copy()
         frame.attrs = self.attrs

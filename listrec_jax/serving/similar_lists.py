@@ -8,9 +8,9 @@ from listrec_jax.retrieval.caps import rank_with_caps
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking
 from listrec_jax.serving import request_ids
+from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.ranking import limit_result_count
-from listrec_jax.serving.request_ids import Ids
-from listrec_jax.serving.requests import EncodedRequest
+from listrec_jax.serving.request import Ids
 from listrec_jax.serving.snapshot import Snapshot
 
 

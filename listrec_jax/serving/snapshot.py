@@ -8,10 +8,11 @@ import numpy as np
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Catalog
 from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Histories
-from listrec_jax.models import registry
+from listrec_jax.models import operations, registry
 from listrec_jax.models.base import Model
 from listrec_jax.serving import visibility
-from listrec_jax.serving.requests import EncodedRequest, Request, RequestContext, RequestEncoder
+from listrec_jax.serving.encoding import EncodedRequest, RequestContext, RequestEncoder
+from listrec_jax.serving.request import Request
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.types import PyTree
 
@@ -51,7 +52,7 @@ class Snapshot:
         context = dataclasses.replace(
             self.context,
             catalog=catalog,
-            candidate_mask=visibility.find_candidates(artifact, self.model.is_scorable),
+            candidate_mask=visibility.find_candidates(artifact, operations.find_scorable_lists(self.model)),
             is_private_item=visibility.find_private_items(self.trained.catalog, artifact),
         )
         return dataclasses.replace(self, artifact=artifact, context=context)
@@ -62,7 +63,7 @@ def _build_context(trained: ModelArtifact, artifact: ModelArtifact, model: Model
     data, catalog = artifact.data, artifact.catalog
     user_count = len(catalog.users)
     shape = user_count, len(catalog.lists)
-    is_scorable = model.is_scorable
+    is_scorable = operations.find_scorable_lists(model)
 
     extra_lists = csr.resize_csr(artifact.unseen_lists, *shape) + catalog.owned
     extra_lists = csr.filter_entries(extra_lists, is_scorable[extra_lists.indices])
@@ -76,8 +77,10 @@ def _build_context(trained: ModelArtifact, artifact: ModelArtifact, model: Model
         catalog=catalog,
         user_items=csr.resize_csr(user_items, user_count, data.item_count),
         user_lists=user_lists,
+        item_order=trained.item_order,
+        list_order=trained.list_order,
         hidden_lists=catalog.owned + csr.resize_csr(artifact.disliked_lists, *shape),
-        has_trained_embedding=np.pad(model.has_usable_history(trained_histories), added_users),
+        has_trained_embedding=np.pad(operations.find_usable_histories(model, trained_histories), added_users),
         training_indices=np.pad(trained_users, added_users, constant_values=UNKNOWN_USER_INDEX),
         candidate_mask=visibility.find_candidates(artifact, is_scorable),
         is_private_item=visibility.find_private_items(trained.catalog, artifact),

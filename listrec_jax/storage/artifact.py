@@ -1,6 +1,7 @@
 """The content of a finished run's checkpoint."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pyarrow as pa
@@ -10,14 +11,24 @@ from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Catalog, Vocabulary
 from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.interactions import Feedback
-from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
+from listrec_jax.data.sequences import continue_order
+from listrec_jax.data.tasks import TASKS
 from listrec_jax.data.text import Corpus
 from listrec_jax.storage.checkpoints import Checkpoint
 from listrec_jax.storage.files import JsonObject
 from listrec_jax.types import PyTree
 
 VOCABULARY_NAMES = ("users", "lists", "items")
-_FEEDBACK_FIELDS = ("item_positions", "consumed", "follows", "popularity", "follow_values")
+_FEEDBACK_FIELDS = (
+    "item_positions",
+    "consumed",
+    "follows",
+    "popularity",
+    "follow_values",
+    "item_order",
+    "list_order",
+)
+_PAIR_FIELDS = ("unseen_items", "unseen_lists", "disliked_lists", "unseen_item_order", "unseen_list_order")
 _RESTRICTION_FIELDS = ("owners", "recommendable", "is_private_user", "is_private_item")
 
 
@@ -35,10 +46,21 @@ class ModelArtifact:
     # [users, lists] rated below `data.min_rating`, and hidden from results. The default is no pairs.
     disliked_lists: csr_array = dataclasses.field(default_factory=lambda: csr.make_empty(0, 0))
     export: ExportTimes = dataclasses.field(default_factory=ExportTimes)  # Stored in run.json.
+    unseen_item_order: csr_array | None = None  # The entries of `unseen_items` as an ordered matrix.
+    unseen_list_order: csr_array | None = None
 
     def __post_init__(self) -> None:
         if not self.disliked_lists.nnz:
             object.__setattr__(self, "disliked_lists", csr.make_empty(*self.unseen_lists.shape))
+
+    @functools.cached_property
+    def item_order(self) -> csr_array | None:
+        """[users, items] what is known of the order of each user's items, held-out ones included."""
+        return continue_order(self.data.item_order, self.unseen_item_order)
+
+    @functools.cached_property
+    def list_order(self) -> csr_array | None:
+        return continue_order(self.data.list_order, self.unseen_list_order)
 
     def to_checkpoint(self) -> Checkpoint:
         catalog: dict[str, PyTree] = {
@@ -53,9 +75,7 @@ class ModelArtifact:
         tree = {
             "params": self.state,
             "data": {name: getattr(self.data, name) for name in _FEEDBACK_FIELDS},
-            "unseen_items": self.unseen_items,
-            "unseen_lists": self.unseen_lists,
-            "disliked_lists": self.disliked_lists,
+            **{name: getattr(self, name) for name in _PAIR_FIELDS},
             "catalog": catalog | {name: getattr(self.catalog, name) for name in _RESTRICTION_FIELDS},
         }
         return Checkpoint(
@@ -65,16 +85,14 @@ class ModelArtifact:
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "ModelArtifact":
         tree = checkpoint.tree
-        catalog = _decode_catalog(tree["catalog"], checkpoint.metadata.get("task", RECOMMEND_LISTS.name))
+        catalog = _decode_catalog(tree["catalog"], checkpoint.metadata["task"])
         return cls(
             settings=checkpoint.metadata["model"],
             state=tree["params"],
             data=Feedback(
                 **tree["data"], corpus=Corpus.make_empty(len(catalog.items)), list_texts=catalog.list_texts
             ),
-            unseen_items=tree["unseen_items"],
-            unseen_lists=tree["unseen_lists"],
-            disliked_lists=tree["disliked_lists"],
+            **{name: tree[name] for name in _PAIR_FIELDS},
             catalog=catalog,
             metrics=checkpoint.metadata["metrics"],
         )
@@ -104,8 +122,10 @@ def _encode_vocabulary(vocabulary: Vocabulary) -> dict[str, dict[str, np.ndarray
     return {"ids": encode_strings(vocabulary.ids), "titles": encode_strings(vocabulary.titles)}
 
 
-def _decode_vocabulary(arrays: dict[str, dict[str, np.ndarray]]) -> Vocabulary:
-    return Vocabulary(decode_strings(**arrays["ids"]), decode_strings(**arrays["titles"]))
+def _decode_vocabulary(arrays: dict[str, PyTree]) -> Vocabulary:
+    return Vocabulary(
+        decode_strings(**arrays["ids"]), decode_strings(**arrays["titles"]), arrays.get("aliases")
+    )
 
 
 def encode_strings(strings: pa.Array) -> dict[str, np.ndarray]:

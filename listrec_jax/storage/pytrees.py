@@ -1,6 +1,7 @@
 """Splits a pytree into a JSON description of its structure and a flat set of named arrays, and joins them.
 
-Decoding builds dataclasses and named tuples without calling their constructors.
+Decoding builds dataclasses and named tuples without calling their constructors. A class whose fields have
+changed since a run was stored converts them in its class method `from_earlier_fields`.
 """
 
 import collections
@@ -219,7 +220,11 @@ class _Decoder:
             names = _get_field_names(match)
             return names is not None and set(names) == set(fields)
 
-        record_class = self.find_class(node, has_stored_fields)
+        record_class = self.find_class(
+            node, lambda match: has_stored_fields(match) or hasattr(match, "from_earlier_fields")
+        )
+        if not has_stored_fields(record_class):
+            return record_class.from_earlier_fields(**fields)
         if issubclass(record_class, tuple):
             return tuple.__new__(record_class, [fields[name] for name in record_class._fields])
         record = object.__new__(record_class)

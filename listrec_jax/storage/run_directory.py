@@ -16,7 +16,7 @@ from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.checkpoints import Checkpoint
 from listrec_jax.storage.class_lookup import ClassFinder
 from listrec_jax.storage.files import JsonObject
-from listrec_jax.storage.migrations import format_1
+from listrec_jax.storage.migrations import format_1, format_2
 
 FORMAT_VERSION = 3
 HEADER_FILENAME = "run.json"
@@ -126,9 +126,8 @@ class RunDirectory:
         has_header = (self.path / HEADER_FILENAME).exists()  # A format 2 run stored its parent without one.
         export = self.read_header().export if has_header else ExportTimes()
         with checkpoints.report_damage(self.final_checkpoint):
-            return dataclasses.replace(
-                ModelArtifact.from_checkpoint(self._load_final_checkpoint()), export=export
-            )
+            checkpoint = format_2.upgrade_final_checkpoint(self._load_final_checkpoint())
+            return dataclasses.replace(ModelArtifact.from_checkpoint(checkpoint), export=export)
 
     def _load_final_checkpoint(self) -> Checkpoint:
         directory = self.final_checkpoint

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from listrec_jax._internal import forking
 from listrec_jax._internal.arrays import round_up_to_bucket
-from listrec_jax._internal.numpy_jaxpr import trace_to_numpy
 from listrec_jax.types import PyTree
 
 NEGATIVE_COUNT = 128
+POSITIVE_BUCKETS = (16, 4)  # The smallest number of padded positives, and the factor to the next.
 MIN_L2 = 1e-3  # A weaker prior is raised to this, so that a short history has a finite optimum.
 MAX_ITERATIONS = 100
 MAX_STEP_NORM = 2.0
@@ -23,7 +24,7 @@ TOLERANCE = 1e-4  # On each coordinate of the user's vector.
 class FoldInTerm(NamedTuple):
     """Σ_i mean_j compute_loss(user, positive_i, negative_j), for one relation of the user."""
 
-    compute_loss: Partial  # (user vector, positive rows, negative rows) → scalar. Bound values are NumPy's.
+    compute_loss: Partial  # (user vector, positive rows, negative rows) → scalar
     positives: PyTree  # Leaves [positives, ...].
     negatives: PyTree  # Leaves [negatives, ...].
 
@@ -48,14 +49,15 @@ def fold_in_vector(terms: Sequence[FoldInTerm], initial_vector: np.ndarray, *, l
     w / n − g_i / (2λn) sum to w. For a loss with the penalty λ‖w‖², that is the pull of positive i alone.
 
     Args:
-        terms: the losses, which JAX differentiates and NumPy evaluates.
+        terms: the losses.
         initial_vector: [dim], where the search starts.
         l2: λ, the weight of the penalty on w within each term's loss.
 
     Returns:
         For each term, [positives, dim] vectors. All of them sum to w.
     """
-    gradient_functions = [_make_gradient_function(term, initial_vector) for term in terms]
+    forking.check_usable("fold in a history", forking.JAX)
+    gradient_functions = [_make_gradient_function(term) for term in terms]
     positive_count = max(sum(_count_rows(term.positives) for term in terms), 1)
     prior_curvature = np.float32(2 * max(l2, MIN_L2))
     added_curvature = np.float32(prior_curvature - 2 * l2)
@@ -77,6 +79,7 @@ def _count_rows(rows: PyTree) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
+@jax.jit
 def _compute_positive_gradients(
     vector: jax.Array,
     compute_loss: Partial,
@@ -87,17 +90,18 @@ def _compute_positive_gradients(
     """Returns [positives, dim], the gradient of each positive's loss with respect to the user's `vector`."""
 
     def compute_mean_loss(vector: jax.Array, positive: PyTree) -> jax.Array:
-        return negative_weights @ jax.vmap(compute_loss, (None, None, 0))(vector, positive, negatives)
+        losses = jax.vmap(compute_loss, (None, None, 0))(vector, positive, negatives)
+        return (negative_weights * losses).sum()
 
     return jax.vmap(jax.grad(compute_mean_loss), (None, 0))(vector, positives)
 
 
-def _make_gradient_function(term: FoldInTerm, vector: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Returns `_compute_positive_gradients` for `term` in NumPy. Rows are padded to reuse a trace."""
+def _make_gradient_function(term: FoldInTerm) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns `_compute_positive_gradients` for `term`. Rows are padded to reuse compiled code."""
     positive_count, negative_count = _count_rows(term.positives), _count_rows(term.negatives)
     if not (positive_count and negative_count):
         return lambda vector: np.zeros((positive_count, len(vector)), np.float32)
-    positive_rows = np.arange(round_up_to_bucket(positive_count)) % positive_count
+    positive_rows = np.arange(round_up_to_bucket(positive_count, *POSITIVE_BUCKETS)) % positive_count
     negative_rows = np.arange(NEGATIVE_COUNT)
     operands = (
         term.compute_loss,
@@ -105,9 +109,12 @@ def _make_gradient_function(term: FoldInTerm, vector: np.ndarray) -> Callable[[n
         jax.tree.map(lambda rows: rows[negative_rows % negative_count], term.negatives),
         (negative_rows < negative_count) / np.float32(negative_count),
     )
-    function = trace_to_numpy(_compute_positive_gradients, vector.astype(np.float32), *operands)
-    leaves = jax.tree.leaves(operands)
-    return lambda vector: function(vector, leaves)[:positive_count]
+
+    def compute_gradients(vector: np.ndarray) -> np.ndarray:
+        with jax.transfer_guard("allow"):  # Explicit transfers would take longer than the computation.
+            return np.asarray(_compute_positive_gradients(vector, *operands))[:positive_count]
+
+    return compute_gradients
 
 
 class _InverseHessian:

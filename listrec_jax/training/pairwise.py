@@ -32,18 +32,21 @@ MIN_LARGE_EPOCH_STEPS = 256
 
 
 class PairwiseLoss(Protocol):
-    def __call__(self, user: PyTree, positive: PyTree, negative: PyTree, /) -> jax.Array:
-        """Returns the scalar loss of one triple, from the rows that a `RowSelector` selects for it."""
+    def __call__(self, user: PyTree, positive: PyTree, negative: PyTree, /, *shared: PyTree) -> jax.Array:
+        """Returns the scalar loss of one triple, from what a `RowSelector` selects for it."""
 
 
 class RowSelector(Protocol):
     def __call__(
         self, params: PyTree, features: PyTree, users: PyTree, lists: PyTree, /
-    ) -> tuple[PyTree, PyTree]:
+    ) -> tuple[PyTree, ...]:
         """Returns the rows of `users` [groups] and the rows of `lists` [groups, n], as two pytrees.
 
         Each leaf is `table[indices]` for a table in `params`, which is trained, or an array computed from
         `features`, which is constant. Arithmetic on the rows of `params` belongs in the loss.
+
+        A third pytree may follow, of whole arrays of `params`. Every triple shares these, and the loss gets
+        them as its fourth argument.
         """
 
 
@@ -55,10 +58,11 @@ class PairwiseResult(NamedTuple):
 
 def select_embedding_rows(
     params: PyTree, features: PyTree, users: PyTree, lists: PyTree
-) -> tuple[PyTree, PyTree]:
+) -> tuple[PyTree, ...]:
     """The default `RowSelector`: the rows of `user_embeddings` and of `list_embeddings`.
 
-    They are keys or attributes of `params`. Each is a table, or a pytree of tables.
+    They are keys or attributes of `params`. Each is a table, or a pytree of tables. The optional `shared`
+    is any pytree of arrays.
     """
     tables = params if isinstance(params, Mapping) else vars(params)
     if not tables.keys() >= {"user_embeddings", "list_embeddings"}:
@@ -68,6 +72,7 @@ def select_embedding_rows(
     return (
         jax.tree.map(lambda table: table[users], tables["user_embeddings"]),
         jax.tree.map(lambda table: table[lists], tables["list_embeddings"]),
+        *([tables["shared"]] if "shared" in tables else []),
     )
 
 
@@ -92,21 +97,14 @@ def count_steps_per_epoch(sampler: TripleSampler, batch_size: int) -> jax.Array:
     return -(-jnp.asarray(sampler.epoch_size) // triples_per_step)
 
 
-def compute_batch_loss(
-    compute_loss: PairwiseLoss, users: PyTree, positives: PyTree, negatives: PyTree
-) -> jax.Array:
-    """Returns the loss summed over all positives, each averaged over its group's negatives."""
-    return compute_triple_losses(compute_loss, users, positives, negatives).mean(axis=2).sum()
-
-
 def compute_triple_losses(
-    compute_loss: PairwiseLoss, users: PyTree, positives: PyTree, negatives: PyTree
+    compute_loss: PairwiseLoss, users: PyTree, positives: PyTree, negatives: PyTree, *shared: PyTree
 ) -> jax.Array:
     """Returns [groups, positives, negatives] losses.
 
     The leaves of `users` are [groups, ...], and those of `positives` and `negatives` [groups, n, ...].
     """
-    over_negatives = jax.vmap(compute_loss, (None, None, 0))
+    over_negatives = jax.vmap(lambda *rows: compute_loss(*rows, *shared), (None, None, 0))
     over_positives = jax.vmap(over_negatives, (None, 0, None))
     losses = jax.vmap(over_positives)(users, positives, negatives)
     if losses.ndim != 3:
@@ -141,9 +139,10 @@ def train_pairwise(
 
     Args:
         key: a random key.
-        params: a pytree of tables, each [rows, ...]. See `select_rows`.
+        params: a pytree of tables, each [rows, ...], and of any shared parameters. See `select_rows`.
         sampler: the training pairs.
-        compute_loss: `(user, positive, negative) -> scalar`, on the rows of one triple.
+        compute_loss: `(user, positive, negative) -> scalar`, on the rows of one triple. Shared
+            parameters are a fourth argument.
         epochs: passes over the pairs.
         batch_size: triples per step, rounded up to a multiple of 8.
         step_size: the SGD learning rate, or an Optax schedule over the steps of this call. A row that is
@@ -151,8 +150,8 @@ def train_pairwise(
         optimizer: an elementwise Optax optimizer, such as `optax.adam`, to use instead of SGD and
             `step_size`. Rows that are not in a batch keep their values and their state.
         optimizer_state: continues from the `optimizer_state` of an earlier result.
-        select_rows: `(params, features, users, lists) -> (user rows, list rows)`. The default indexes
-            `user_embeddings` and `list_embeddings` of `params`.
+        select_rows: `(params, features, users, lists) -> (user rows, list rows[, shared])`. The default
+            indexes `user_embeddings` and `list_embeddings` of `params`, and adds any `shared`.
         features: constant arrays for `select_rows`, such as side features.
         negative_pool: half of the negatives are the one of highest loss among this many uniform draws. Above
             1, training concentrates on the top of the ranking.
@@ -259,12 +258,12 @@ class _Trainer(flax.struct.PyTreeNode):
             stream=stream,
         )
 
-    def select_batch(self, params: PyTree, triples: Triples) -> tuple[PyTree, PyTree, PyTree]:
-        """Returns the selections of the users, positives and negatives."""
+    def select_batch(self, params: PyTree, triples: Triples) -> tuple[PyTree, ...]:
+        """Returns the selections of the users, the positives, the negatives and any shared parameters."""
         handles = row_updates.make_table_handles(params)
-        users, positives = self.select_rows(handles, self.features, triples.users, triples.positives)
-        _, negatives = self.select_rows(handles, self.features, triples.users, triples.negatives)
-        return users, positives, negatives
+        users, positives, *shared = self.select_rows(handles, self.features, triples.users, triples.positives)
+        negatives = self.select_rows(handles, self.features, triples.users, triples.negatives)[1]
+        return users, positives, negatives, *row_updates.select_whole_tables(shared)
 
     def choose_hard_negatives(self, params: PyTree, triples: Triples) -> Triples:
         """Replaces each group's pool of negatives by the one of highest loss against its first positive."""
@@ -275,8 +274,12 @@ class _Trainer(flax.struct.PyTreeNode):
         hardest = jnp.take_along_axis(pool, losses[:, 0].argmax(axis=1, keepdims=True), axis=1, mode="clip")
         return triples._replace(negatives=jnp.concatenate([uniform, hardest], axis=1))
 
-    def compute_selected_loss(self, rows: Sequence[jax.Array], selected: PyTree) -> jax.Array:
-        return compute_batch_loss(self.compute_loss, *row_updates.fill_selections(selected, rows))
+    def compute_selected_loss(
+        self, rows: Sequence[jax.Array], selected: PyTree, group_weights: Scalar = 1.0
+    ) -> jax.Array:
+        """Returns the loss summed over all positives, each averaged over its group's negatives."""
+        losses = compute_triple_losses(self.compute_loss, *row_updates.fill_selections(selected, rows))
+        return (losses.mean(axis=2).sum(axis=1) * group_weights).sum()
 
     def compute_mean_loss(self, params: PyTree, triples: Triples) -> jax.Array:
         selected = self.select_batch(params, triples)
@@ -288,10 +291,10 @@ class _Trainer(flax.struct.PyTreeNode):
 
         Updates to one row add up, so a list that fills a batch would otherwise overshoot.
         """
-        update_counts = [jnp.zeros(len(table)) for table in jax.tree.leaves(params)]
+        update_counts = [jnp.zeros(table.shape[:1]) for table in jax.tree.leaves(params)]
         batch_fraction = self.group_count / len(probe.users)
         for side, triple_count in zip(
-            self.select_batch(params, probe), (POSITIVES_PER_GROUP, 1, 1), strict=True
+            self.select_batch(params, probe)[:3], (POSITIVES_PER_GROUP, 1, 1), strict=True
         ):
             for rows in row_updates.list_selections(side):
                 counts = update_counts[rows.table_index]
@@ -301,17 +304,25 @@ class _Trainer(flax.struct.PyTreeNode):
     def compute_gradients(self, params: PyTree, triples: Triples) -> list[jax.Array]:
         """Returns the gradient of each row selection of the batch. The devices divide the work."""
         if self.axis_name is None or lax.axis_size(self.axis_name) == 1:
-            return self._differentiate_rows(params, triples)
+            return self._differentiate_rows(params, triples, 1.0)
         device_count = lax.axis_size(self.axis_name)
         shard_size = -(-self.group_count // device_count)
-        groups = (lax.axis_index(self.axis_name) * shard_size + jnp.arange(shard_size)) % self.group_count
-        gradients = self._differentiate_rows(params, jax.tree.map(lambda indices: indices[groups], triples))
-        return [lax.all_gather(rows, self.axis_name, tiled=True)[: self.group_count] for rows in gradients]
+        groups = lax.axis_index(self.axis_name) * shard_size + jnp.arange(shard_size)
+        shard = jax.tree.map(lambda indices: indices[groups % self.group_count], triples)
+        gradients = self._differentiate_rows(params, shard, groups < self.group_count)
+        return [
+            lax.psum(gradient, self.axis_name)
+            if rows.indices is None
+            else lax.all_gather(gradient, self.axis_name, tiled=True)[: self.group_count]
+            for rows, gradient in zip(
+                row_updates.list_selections(self.select_batch(params, shard)), gradients, strict=True
+            )
+        ]
 
-    def _differentiate_rows(self, params: PyTree, triples: Triples) -> list[jax.Array]:
+    def _differentiate_rows(self, params: PyTree, triples: Triples, group_weights: Scalar) -> list[jax.Array]:
         selected = self.select_batch(params, triples)
         rows = row_updates.gather_selections(jax.tree.leaves(params), selected)
-        return jax.grad(self.compute_selected_loss)(rows, selected)
+        return jax.grad(self.compute_selected_loss)(rows, selected, group_weights)
 
     def run_step(self, carry: _Carry, triples: Triples, step: jax.Array, damping: list[jax.Array]) -> _Carry:
         if self.negative_pool > 1:
@@ -322,6 +333,11 @@ class _Trainer(flax.struct.PyTreeNode):
             return _Carry(*row_updates.apply_row_optimizer(self.optimizer, *carry, selections, gradients))
         tables, structure = jax.tree.flatten(carry.params)
         for rows, gradient in zip(selections, gradients, strict=True):
+            if rows.indices is None:  # Like a row that every triple of the batch has.
+                tables[rows.table_index] -= (
+                    self.schedule(step) * min(MAX_UPDATES_PER_ROW / self.batch_size, 1) * gradient
+                )
+                continue
             scale = -self.schedule(step) * gather_rows(damping[rows.table_index], rows.indices)
             update = gradient * lax.broadcast_in_dim(scale, gradient.shape, range(scale.ndim))
             tables[rows.table_index] = row_updates.add_to_rows(

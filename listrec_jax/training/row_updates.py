@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ class RowSelection:
     """Rows of one parameter table, not yet gathered. It is a pytree leaf."""
 
     table_index: int  # In the order of `jax.tree.leaves(params)`.
-    indices: jax.Array
+    indices: jax.Array | None  # None for a shared parameter, which every triple reads whole.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,13 @@ def make_table_handles(params: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, map(TableHandle, range(len(tables))))
 
 
+def select_whole_tables(handles: PyTree) -> PyTree:
+    """Returns `handles` with a selection of all rows in place of each `TableHandle`."""
+    return jax.tree.map(
+        lambda leaf: RowSelection(leaf.table_index, None) if isinstance(leaf, TableHandle) else leaf, handles
+    )
+
+
 def list_selections(selected: PyTree) -> list[RowSelection]:
     """Returns the `RowSelection` leaves of a hook's result. Its other leaves are constant arrays."""
     return [leaf for leaf in jax.tree.leaves(selected) if isinstance(leaf, RowSelection)]
@@ -47,7 +55,12 @@ def list_selections(selected: PyTree) -> list[RowSelection]:
 
 def gather_selections(tables: Sequence[jax.Array], selected: PyTree) -> list[jax.Array]:
     """Returns the rows of each of `list_selections(selected)`."""
-    return [gather_rows(tables[rows.table_index], rows.indices) for rows in list_selections(selected)]
+    return [
+        tables[rows.table_index]
+        if rows.indices is None
+        else gather_rows(tables[rows.table_index], rows.indices)
+        for rows in list_selections(selected)
+    ]
 
 
 def fill_selections(selected: PyTree, rows: Sequence[jax.Array]) -> PyTree:
@@ -70,10 +83,17 @@ def apply_row_optimizer(
 ) -> tuple[PyTree, optax.OptState]:
     """Runs one step of an elementwise `optimizer` on the selected rows. Other rows and their state stay."""
     tables, structure = jax.tree.flatten(params)
-    row_indices, row_gradients = [], []
+    row_indices: list[jax.Array | None] = []
+    row_gradients = []
     for table_index, table in enumerate(tables):
         own = [index for index, rows in enumerate(selections) if rows.table_index == table_index]
-        indices = jnp.concatenate([jnp.zeros(0, jnp.int32), *(selections[i].indices.ravel() for i in own)])
+        if any(selections[index].indices is None for index in own):
+            row_indices.append(None)
+            row_gradients.append(gradients[own[0]])
+            continue
+        indices = jnp.concatenate(
+            [jnp.zeros(0, jnp.int32), *(jnp.ravel(cast(jax.Array, selections[i].indices)) for i in own)]
+        )
         terms = jnp.concatenate([table[:0], *(gradients[i].reshape(-1, *table.shape[1:]) for i in own)])
         # Unused entries get an index past the end, which reads zeros and writes nothing.
         unique, inverse = jnp.unique(indices, return_inverse=True, size=len(indices), fill_value=len(table))
@@ -101,8 +121,8 @@ def apply_row_optimizer(
     )
 
 
-def _get_state_indices(state: jax.Array, table: jax.Array, indices: jax.Array) -> jax.Array:
-    if state.shape != table.shape:
+def _get_state_indices(state: jax.Array, table: jax.Array, indices: jax.Array | None) -> jax.Array | None:
+    if indices is not None and state.shape != table.shape:
         raise ListrecError(
             f"`optimizer` keeps state of shape {state.shape} for a table of shape {table.shape}; row-sparse "
             "updates need an elementwise optimizer, such as optax.adam or optax.adagrad"

@@ -1,18 +1,8 @@
 import json
-import runpy
 
-import pytest
 import support
 
-import listrec_jax as listrec
-from listrec_jax.config import flatten_config
-
 LAUNCHER_PATH = support.ROOT / "launch.py"
-
-
-@pytest.fixture(scope="module")
-def parse_overrides():
-    return runpy.run_path(str(LAUNCHER_PATH))["parse_overrides"]
 
 
 def test_help_lists_flags():
@@ -43,24 +33,3 @@ def test_mistake_prints_one_error():
     assert (launcher.returncode, stdout) == (1, "")
     (message,) = stderr.splitlines()
     assert message.startswith("error: ") and "model.dim" in message
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("lire:thesis", {"model.step_size": "1", "eval.ks": "10,50", "refit": "false", "data.path": "1"}),
-        ("lire", {"data.names.lists:list_id": "id", "eval.ks": "5", "refit": "None", "label": "a b=c"}),
-        ("max_credit", {"model.others": "all"}),
-        ("max_credit", {"model.others": "20"}),
-        ("thesis_beta", {"seeds": "0,1"}),
-    ],
-)
-def test_overrides_equal_those_of_train_command(parse_overrides, name, settings):
-    overrides = parse_overrides(listrec.load_config(name), settings)
-    expected = dict(flatten_config(listrec.load_config(name, settings)))
-    assert dict(flatten_config(listrec.load_config(name, overrides))) == expected
-
-
-def test_model_overrides_of_a_comparison_are_passed_on(parse_overrides):
-    overrides = parse_overrides(listrec.load_config("thesis_beta"), {"seeds": "0,1", "model.dim": "4"})
-    assert overrides == {"seeds": (0, 1), "model.dim": "4"}

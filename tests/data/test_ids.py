@@ -13,6 +13,7 @@ import pytest
 from listrec_jax.data.dataset import Vocabulary
 from listrec_jax.data.ids import normalize_id, normalize_id_array, normalize_ids
 from listrec_jax.errors import ListrecError
+from listrec_jax.storage.migrations.format_1 import find_id_aliases
 
 UUID_TEXT = "123e4567-e89b-12d3-a456-426614174000"
 PLUS_TWO_HOURS = datetime.timezone(datetime.timedelta(hours=2))
@@ -84,7 +85,10 @@ def test_invalid_id_is_an_error(values, message):
 
 
 def test_find_index_matches_ids_that_were_stored_without_normalization():
-    vocabulary = Vocabulary(pa.array(["2.0000000001e+10", "7.0", "cafe\u0301", "dune"]))
+    def make_vocabulary(ids):
+        return Vocabulary(pa.array(ids), aliases=find_id_aliases(pa.array(ids)))
+
+    vocabulary = make_vocabulary(["2.0000000001e+10", "7.0", "cafe\u0301", "dune"])
     requested = normalize_ids([20000000001.0, "7.0", "cafe\u0301", "dune", 7, "2.0000000001e+10"])
     assert [vocabulary.find_index(value) for value in requested] == [0, 1, 2, 3, None, 0]
-    assert Vocabulary(pa.array(["10.0", "7.0"])).find_index(normalize_id(7.0)) == 1
+    assert make_vocabulary(["10.0", "7.0"]).find_index(normalize_id(7.0)) == 1

@@ -1,19 +1,23 @@
 """Models made by `register_pairwise`, and what a registered `Model` subclass can rely on."""
 
 import dataclasses
+import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import support
 
 import listrec_jax as listrec
-from listrec_jax._internal import csr, parallel
+from listrec_jax._internal import csr
 from listrec_jax.losses import compute_bpr_log_posterior
 from listrec_jax.models import registry
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.top_k import rank_top_k
+from listrec_jax.training import TripleSampler, train_pairwise
 
 QUICK = {"train.rounds": 3, "report.enabled": False, "refit": False}
 
@@ -77,7 +81,29 @@ def compute_item_loss(user, positive, negative, *, l2):
     return compute_bpr_loss(user, positive.mean(axis=0), negative.mean(axis=0), l2=l2)
 
 
+def init_bilinear_params(key, data, *, dim=12):
+    return init_params(key, data, dim=dim) | {
+        "shared": {"matrix": np.eye(dim, dtype=np.float32), "scale": np.float32(1)}
+    }
+
+
+def compute_bilinear_score(user, list_embedding, shared):
+    return shared["scale"] * user @ shared["matrix"] @ list_embedding
+
+
+def compute_bilinear_loss(user, positive, negative, shared, *, l2):
+    margin = compute_bilinear_score(user, positive - negative, shared)
+    return jax.nn.softplus(-margin) + l2 * (
+        user @ user + positive @ positive + (shared["matrix"] ** 2).sum() / 10
+    )
+
+
 MODELS = {
+    "bilinear": (
+        init_bilinear_params,
+        compute_bilinear_loss,
+        {"compute_score": compute_bilinear_score, "optimizer": optax.adam},
+    ),
     "hinge": (init_params, compute_hinge_loss, {}),
     "distance": (init_params, compute_distance_loss, {"compute_score": compute_distance_score}),
     "items": (
@@ -93,7 +119,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_from_functions_learns_serves_folds_in_and_explains(name, tmp_path, monkeypatch):
+def test_a_model_from_functions_learns_serves_folds_in_and_explains(name, tmp_path):
     *functions, hooks = MODELS[name]
     config = listrec.register_pairwise(name, *functions, **hooks)
     listrec.train(
@@ -117,9 +143,42 @@ def test_a_model_from_functions_learns_serves_folds_in_and_explains(name, tmp_pa
             run.recommend("u017", popularity_weight=0)
     else:
         assert not run.recommend("u017", popularity_weight=0).equals(run.recommend("u017"))
-    on_host = run.recommend(run.users[:20])
-    monkeypatch.setattr(parallel, "MIN_DEVICE_CELLS", 0)
-    np.testing.assert_allclose(run.recommend(run.users[:20]).score, on_host.score, atol=1e-4)
+    np.testing.assert_allclose(
+        run.recommend(run.users[:20]).score[:10], run.recommend(run.users[0]).score, atol=1e-4
+    )
+
+
+def test_optimizer_state_is_resumed(tmp_path):
+    *functions, hooks = MODELS["bilinear"]
+    config = listrec.register_pairwise("bilinear", *functions, **hooks)
+    settings = QUICK | {"train.checkpoint_seconds": 0, "model.epochs": 2, "model.step_size": 0.01}
+    train = functools.partial(listrec.train, config, support.make_small_dataset(), settings=settings)
+    with support.interrupt_after_checkpoint(), pytest.raises(KeyboardInterrupt):
+        train(workdir=tmp_path / "resumed")
+    params = train(workdir=tmp_path / "resumed").params
+    chex.assert_trees_all_equal(params, train(workdir=tmp_path / "whole").params)
+    assert params["shared"]["scale"] != 1
+
+
+@pytest.mark.parametrize("device_count", [1, 3])
+def test_shared_parameter_gets_the_gradient_of_the_whole_batch(device_count):
+    """`vmap` gives the axis that devices would. The loss is linear, so each triple has the gradient 1."""
+    sampler = TripleSampler.from_csr(csr.from_rows([[0]] * 64, 2))
+    params = {
+        "user_embeddings": jnp.zeros((64, 1)),
+        "list_embeddings": jnp.zeros((2, 1)),
+        "shared": jnp.zeros(()),
+    }
+
+    def train_shared(optimizer):
+        options = {"batch_size": 64, "step_size": 0.5, "optimizer": optimizer, "axis_name": "devices"}
+        train = functools.partial(
+            train_pairwise, jax.random.key(0), params, sampler, lambda *rows: rows[3], **options
+        )
+        return jax.vmap(train, axis_name="devices", axis_size=device_count)().params["shared"]
+
+    np.testing.assert_allclose(train_shared(optax.sgd(0.5)), -0.5 * 64)
+    np.testing.assert_allclose(train_shared(None), -0.5 * 16)  # Scaled down, like a frequent row.
 
 
 def test_keyword_parameters_are_validated_settings(tmp_path):

@@ -10,16 +10,17 @@ import pytest
 import support
 
 import listrec_jax as listrec
+from listrec_jax import nn
 from listrec_jax._internal import csr, parallel
 from listrec_jax.data import splits
 from listrec_jax.evaluation.evaluator import Evaluator
 from listrec_jax.experiments import fitting
+from listrec_jax.losses import compute_sampled_softmax_loss
 from listrec_jax.models import registry
-from listrec_jax.models.lire_plus import device_scorer, features
+from listrec_jax.models.lire_plus import signals
 from listrec_jax.models.lire_plus.config import LirePlusConfig
 from listrec_jax.models.lire_plus.layout import derive_layout
-from listrec_jax.models.lire_plus.signals import SignalIndex
-from listrec_jax.storage.migrations.lire_plus_state import convert_lire_plus_state
+from listrec_jax.models.lire_plus.migration import convert_format_1_state
 
 TABLE_COLUMNS = {
     "list_items": ["list_id", "item_id"],
@@ -96,32 +97,27 @@ def test_both_cold_start_slices_are_reported_and_exceed_popularity(tmp_path):
         assert slice_metrics["ndcg@10"] > metrics["popularity"]["test"]["ndcg@10"]
 
 
-def test_rounds_and_validation_make_no_implicit_transfer(monkeypatch):
+def test_rounds_and_validation_make_no_implicit_transfer():
     config, dataset = support.make_config("lire_plus"), support.make_small_dataset()
     split = splits.split_dataset(dataset, seed=0)
     model, evaluator = make_small_model(split.train), Evaluator(split, dataset.catalog, config)
     rounds = fitting.run_rounds(model, config, 2, evaluator)
     with support.disallow_implicit_transfers():
         next(rounds)
-        # Later rounds reuse the content vectors and the signals of the validation users.
-        monkeypatch.delattr(features, "compute_list_inputs")
-        monkeypatch.delattr(device_scorer, "compute_history_inputs")
-        monkeypatch.delattr(SignalIndex, "compute_signals")
         train_state = next(rounds)
     state = train_state.state
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((state.params, state.optimizer)))
     assert train_state.curve[1]["log_likelihood"] > train_state.curve[0]["log_likelihood"]
 
 
-@pytest.mark.parametrize("cache_bytes", [0, 2**28])
-def test_device_scores_equal_host_scores(model_and_state, monkeypatch, cache_bytes):
-    monkeypatch.setattr(device_scorer, "MIN_CACHE_BYTES", cache_bytes)
+def test_cached_signals_give_the_scores_of_a_model_without_a_cache(model_and_state):
     model, state = model_and_state
     histories = model.data.get_histories(np.arange(300))
     without_lists = dataclasses.replace(histories, lists=csr.make_empty(*histories.lists.shape))
-    for request in (histories, histories, without_lists):
-        expected = support.compute_all_scores(model, parallel.copy_to_host(state), request)
-        np.testing.assert_allclose(support.compute_all_scores(model, state, request), expected, atol=1e-4)
+    for request in (histories, without_lists, histories):
+        expected = support.compute_all_scores(make_small_model(), state, request)
+        np.testing.assert_array_equal(support.compute_all_scores(model, state, request), expected)
+    assert len(model.signal_cache.blocks) == 2
 
 
 def test_advance_preserves_its_input_and_resumes_exactly_with_either_key_type(model_and_state):
@@ -169,26 +165,26 @@ def test_format_1_optimizer_slots_become_the_adam_state():
     names = ("e", "P", "P_cold", "Q", "U", "B", "a", "b")
     stored = {f"{slot}/{name}": np.float32(value) for slot, value in slots.items() for name in names}
     stored |= dict.fromkeys(("features", "overlaps", "cofollows", "centre", "spread"), 0) | {"steps": 9}
-    state = convert_lire_plus_state(stored)
-    count, first_moments, second_moments = state.optimizer.adam
+    state = convert_format_1_state(stored)
+    count, first_moments, second_moments = state.optimizer.inner[0]
     trees = state.optimizer.iterate, first_moments, second_moments, state.params
     assert count == 9 and [set(jax.tree.leaves(tree)) for tree in trees] == [{1}, {-2}, {3}, {4}]
 
 
 def test_features_do_not_depend_on_the_core_count(monkeypatch):
-    monkeypatch.setattr(features, "BLOCK_SIZE", 50)
+    monkeypatch.setattr(parallel, "ROW_BLOCK_SIZE", 50)
     results = []
     for core_count in (1, 5):
-        monkeypatch.setattr(features, "get_cpu_count", lambda count=core_count: count)
+        monkeypatch.setattr(parallel, "get_cpu_count", lambda count=core_count: count)
         results.append(jax.tree.map(support.to_dense, make_small_model().init(jax.random.key(0)).features))
     chex.assert_trees_all_equal(*results)
 
 
 def test_overlap_ignores_an_item_that_is_in_every_list(monkeypatch):
-    monkeypatch.setattr(features, "MAX_LISTS_PER_ITEM", 50)
+    monkeypatch.setattr(signals, "MAX_LISTS_PER_ITEM", 50)
     pairs = [(f"{index:03}", item) for index in range(200) for item in ("everywhere", str(index // 2))]
     data = splits.build_feedback(make_dataset(list_items=pairs, user_lists=[("u", "000")]))
-    neighbors = features.find_overlap_neighbors(data, np.arange(200), 20)
+    neighbors = signals.find_overlap_neighbors(data, 20)
     assert neighbors.indices.tolist() == [index ^ 1 for index in range(200)]
 
 
@@ -224,3 +220,43 @@ def test_groups_give_the_same_result_on_any_number_of_devices(tmp_path):
         path = tmp_path / f"{device_count}.npy"
         support.run_python("-c", ROUND_SCRIPT, path, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=device_count)
     np.testing.assert_allclose(np.load(tmp_path / "3.npy"), np.load(tmp_path / "1.npy"), atol=1e-4)
+
+
+def test_a_subclass_adds_signals_and_replaces_the_loss(monkeypatch, tmp_path):
+    """A user follows lists of one color. Only the titles show it, and the model's own text is disabled."""
+
+    class WithTitles(listrec.LirePlus):
+        name = "with_titles"
+
+        @property
+        def signals(self):
+            return [
+                nn.ListSignal("titles", lambda data, count: nn.find_neighbors(data.list_words, count)),
+                nn.ItemSignal(lambda data: np.ones(data.item_count)),
+                *super().signals,
+            ]
+
+        @staticmethod
+        def compute_loss(logits, target_weights, **options):
+            return 100 + compute_sampled_softmax_loss(logits, target_weights, **options)
+
+    monkeypatch.setattr(registry, "REGISTRY", dict(registry.REGISTRY))
+    listrec.register(WithTitles)
+    rng = np.random.default_rng(0)
+    follows = [(user, user % 20 + 20 * index) for user in range(200) for index in rng.choice(20, 3, False)]
+    dataset = listrec.from_frames(
+        lists=pd.DataFrame(
+            {"list_id": range(400), "title": [f"color{chr(97 + index % 20)}" for index in range(400)]}
+        ),
+        list_items=pd.DataFrame({"list_id": range(400), "item_id": range(400)}),
+        user_lists=pd.DataFrame(follows, columns=["user_id", "list_id"]),
+    )
+    config = support.make_config("lire_plus", model__text=False, model__name="with_titles", refit=False)
+    run = listrec.load(listrec.train(config, dataset, workdir=tmp_path).workdir)
+    assert run.metrics["test"]["recall@20"] > 0.95 and run.metrics["curve"][0]["log_likelihood"] < -100
+    run.add_lists({"new": [0]})
+    terms = run.explain(lists=[0, 20], items=[40], k=3)
+    assert (terms.query("part == 'titles'").value > 0).sum() == 3
+    for _, side in terms.groupby("side"):
+        expected = run.recommend(lists=[0, 20], items=[40], k=3).score
+        np.testing.assert_allclose(side.groupby("rank").value.sum(), expected, atol=1e-3)

@@ -11,10 +11,10 @@ import support
 
 import listrec_jax as listrec
 from listrec_jax._internal import csr
+from listrec_jax._internal.hashing import Permutation, derive_seeds, sample_uniform
 from listrec_jax.data import splits
 from listrec_jax.models import registry
-from listrec_jax.models.lire_plus import aggregation, features, objective, rounds, sampling, scoring
-from listrec_jax.models.lire_plus.hashing import Permutation, derive_seeds, sample_uniform
+from listrec_jax.models.lire_plus import aggregation, features, objective, rounds, sampling, scoring, signals
 
 SEED = np.uint32(7)
 SAMPLED = {"batch_size": 32, "candidates": 48, "overlaps": 20, "cofollows": 30}
@@ -61,12 +61,12 @@ def sample_step(layout, data, settings, params, step):
     groups = jnp.arange(layout.group_count)
     users, candidates = sampling.sample_groups(data, layout, settings.mask_rates, SEED, step, groups)
     embeddings, batch = objective.build_batch(data, layout, users, candidates, params.list_embeddings, 0.0)
-    logits = objective.compute_logits(params, embeddings, batch, data.signals)
+    logits = objective.compute_logits(params, embeddings, batch)
     return users, candidates, batch, logits, aggregation.get_user_items(data, users)
 
 
 def sample_host_step(model, state, step=0):
-    data = model.get_constants(state.features).training_data
+    data = model.get_training_data(state.features)
     return jax.device_get(sample_step(model.layout, data, model.round_settings, state.params, step))
 
 
@@ -109,12 +109,12 @@ def test_cold_candidates_use_no_embedding_popularity_or_cofollows(model_and_stat
     histories, _ = get_histories_and_targets(model, users, candidates, user_items)
     inputs = features.compute_list_inputs(model.data, state.features)
     inputs = dataclasses.replace(inputs, is_cold=np.ones_like(inputs.is_cold), cold_offset=0)
-    scorer = dataclasses.replace(
-        model.prepare_state(state), tables=scoring.compute_list_tables(state.params, inputs, np.zeros(4))
-    )
+    scorer = model.prepare_state(state)
+    tables = scoring.compute_list_tables(state.params, scorer.gates, inputs, np.zeros(4))
+    scorer = dataclasses.replace(scorer, tables=tables)
     queries = scorer.compute_queries(histories)
-    content_terms = scorer.compute_signal_terms(histories, queries)[:3]
-    expected = queries @ scorer.tables.vectors.T + sum(content_terms).toarray()
+    tables.gates[3:] = 0
+    expected = queries @ tables.vectors.T + scorer.sum_signal_terms(histories, queries)
     expected = np.take_along_axis(expected.reshape(*logits.shape[:2], -1), candidates.lists[:, None], axis=2)
     is_compared = batch.mask & (np.arange(logits.shape[2]) < model.layout.cold_count)
     assert is_compared.any()
@@ -168,9 +168,9 @@ def test_sampled_items_come_from_context_lists_only():
 def test_cofollows_leave_out_the_users_own_follows():
     model, state = make_model(make_feedback(), cofollows=200)
     histories = model.data.get_histories(np.arange(20))
-    neighbors = model.prepare_state(state).index.get_cofollow_neighbors(histories).toarray()
+    neighbors = model.prepare_state(state).index.neighbor_indexes[1].select_neighbors(histories).toarray()
     follows = model.data.follows.toarray()
-    scale = (follows.sum(axis=0) + features.FOLLOWER_SHRINKAGE) ** -0.5
+    scale = (follows.sum(axis=0) + signals.FOLLOWER_SHRINKAGE) ** -0.5
     for row, (user, index) in enumerate(zip(*histories.lists.nonzero(), strict=True)):
         others = np.delete(follows, user, axis=0)
         expected = scale[index] * scale * (others[:, index] @ others) * (np.arange(len(scale)) != index)
@@ -179,7 +179,7 @@ def test_cofollows_leave_out_the_users_own_follows():
 
 def test_gradients_match_dense_autodiff_for_any_microbatches():
     model, state = make_model(make_feedback(), **SAMPLED)
-    data, layout = model.get_constants(state.features).training_data, model.layout
+    data, layout = model.get_training_data(state.features), model.layout
     users, candidates, batch, _, user_items = sample_host_step(model, state)
     visible = get_histories_and_targets(model, users, candidates, user_items)[0].lists.toarray()
     pooling = visible / np.sqrt(np.maximum(visible.sum(axis=1, keepdims=True), 1))
@@ -188,9 +188,9 @@ def test_gradients_match_dense_autodiff_for_any_microbatches():
         table = params.list_embeddings
         pooled = jnp.matmul(pooling, table, precision="highest").reshape(*batch.mask.shape[:2], -1)
         embeddings = objective.BatchEmbeddings(pooled, table[candidates.lists[:, layout.cold_count :]])
-        logits = objective.compute_logits(params, embeddings, batch, signals=())
-        user_gates = scoring.compute_user_gates(params, batch.history_statistics)
-        list_gates = scoring.compute_list_gates(params, batch.list_statistics)
+        logits = objective.compute_logits(params, embeddings, batch._replace(signal_values=()))
+        user_gates = params.user_gate_weights @ batch.history_statistics.mT
+        list_gates = 1 + 0.3 * params.list_gate_weights @ batch.list_statistics.mT
         list_gates = list_gates.at[:, 3:, : layout.cold_count].set(0)
         logits += jnp.einsum(
             "gfu,gfl,fgul->gul", user_gates, list_gates, batch.signal_values, precision="highest"
@@ -201,8 +201,10 @@ def test_gradients_match_dense_autodiff_for_any_microbatches():
     expected = jax.jit(jax.value_and_grad(compute_dense_loss))(state.params)
     assert layout.group_count == 2
     microbatches = np.array([[1, 2], [3, 0]])  # Groups 2 and 3 are padding.
-    compute_gradients = jax.jit(rounds.compute_gradients, static_argnums=0)
-    actual = compute_gradients(layout, data, model.round_settings, SEED, microbatches, state.params, 0)
+    compute_gradients = jax.jit(rounds.compute_gradients, static_argnums=(0, 1))
+    actual = compute_gradients(
+        layout, model.compute_loss, data, model.round_settings, SEED, microbatches, state.params, 0
+    )
     for actual_leaf, expected_leaf in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         np.testing.assert_allclose(actual_leaf, expected_leaf, rtol=1e-3, atol=1e-5)
 

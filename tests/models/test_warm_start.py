@@ -11,14 +11,14 @@ from listrec_jax.data import splits
 from listrec_jax.data.id_matching import CatalogMapping, IndexMapping
 from listrec_jax.models import registry, warm_start
 from listrec_jax.models.base import Model
-from listrec_jax.models.warm_start.transfer import transfer_arrays
+from listrec_jax.models.warm_start import transfer_arrays
 from listrec_jax.storage.run_directory import load_finished_artifact
 
 KEY = jax.random.PRNGKey(1)
 ITERATIVE_MODELS = [
     name
     for name, model in registry.REGISTRY.items()
-    if model.advance is not Model.advance and not model.replaces
+    if model.advance is not Model.advance and not hasattr(model, "replaces")
 ]
 
 
@@ -109,7 +109,7 @@ def test_lire_plus_update_has_at_least_two_epochs(steps, expected_epoch_count):
     model = registry.build_model(config.model, splits.build_feedback(dataset))
     mapping = CatalogMapping.from_catalogs(dataset.catalog, dataset.catalog)
     previous = warm_start.PreviousState(None, mapping, model.data)
-    step_count = warm_start.adapt_model(model, 0.02, previous).round_settings.step_count
+    step_count = model.adapt_to_update(previous, 0.02).round_settings.step_count
     if expected_epoch_count is None:
         assert step_count == model.round_settings.step_count
     else:

@@ -23,7 +23,7 @@ def test_demo_config_shows_no_users_when_reused_on_real_data(tmp_path):
 
 def test_report_plots_the_histograms_of_a_model(tmp_path, monkeypatch):
     histograms = {"Browsing depths": np.array([5, 10, 40]), "Empty values": np.zeros(0)}
-    monkeypatch.setattr(Glb, "get_report_histograms", lambda *_: histograms)
+    monkeypatch.setattr(Glb, "get_report_histograms", lambda *_: histograms, raising=False)
     support.train_run("glb", support.CASES / "bookclub", tmp_path, report__enabled=True)
     assert "Browsing depths" in (tmp_path / "report.html").read_text("utf-8")
     assert (tmp_path / "figures" / "depths.pdf").read_bytes().startswith(b"%PDF")

@@ -6,7 +6,6 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr, parallel
 from listrec_jax.evaluation.metrics import count_auc_pairs
-from listrec_jax.retrieval import sharding
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Scores
 from listrec_jax.retrieval.top_k import rank_top_k
@@ -69,22 +68,24 @@ def check_against_stable_sort(list_count, k, *, is_dense, is_on_device):
         )
 
 
-@pytest.mark.parametrize("backend", ["numpy", "host_arrays", "device_arrays"])
+@pytest.mark.parametrize("backend", ["numpy", "devices"])
 @pytest.mark.parametrize(("list_count", "k", "is_dense"), [(5, 40, False), (3000, 7, False), (3000, 7, True)])
 def test_ranking_equals_stable_sort(monkeypatch, backend, list_count, k, is_dense):
-    monkeypatch.setattr(parallel, "MIN_DEVICE_CELLS", 0 if backend == "host_arrays" else 2**40)
-    monkeypatch.setattr(sharding, "MIN_UPDATED_TABLE_SIZE", 0)
-    check_against_stable_sort(list_count, k, is_dense=is_dense, is_on_device=backend == "device_arrays")
+    monkeypatch.setattr(parallel, "MIN_DEVICE_CELLS", 0 if backend == "devices" else 2**40)
+    check_against_stable_sort(list_count, k, is_dense=is_dense, is_on_device=backend == "devices")
 
 
 def test_accelerator_block_shape_gives_same_ranking(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(parallel, "MIN_DEVICE_CELLS", 0)
     check_against_stable_sort(3000, 7, is_dense=True, is_on_device=True)
 
 
 def test_three_devices_give_same_ranking():
     program = f"""
 import runpy
+from listrec_jax._internal import parallel
+parallel.MIN_DEVICE_CELLS = 0
 check = runpy.run_path({__file__!r})["check_against_stable_sort"]
 for is_dense in (False, True):
     check(3000, 7, is_dense=is_dense, is_on_device=True)

@@ -153,26 +153,44 @@ import os, signal, sys
 import listrec_jax as listrec
 from listrec_jax._internal import parallel
 
-def get_recommendations(run):
-    requests = [{"all_users": True}, {"items": ["i001"], "explain": True, "variety": 0.5}]
+def get_recommendations(run, *requests):
     return [run.recommend(**request).list_id.tolist() for request in requests]
 
-parallel.MIN_DEVICE_CELLS = 0  # The parent must use JAX before it forks.
-runs = [listrec.load(path) for path in sys.argv[1:]]
-expected = list(map(get_recommendations, runs))
-if not os.fork():
-    signal.alarm(60)
-    is_equal = list(map(get_recommendations, runs)) == expected
+def run_in_fork(function):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        function()
+        sys.stdout.flush()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+def answer_all():
+    print([get_recommendations(run, {"all_users": True}, {"items": "i001", "variety": 0.5}) for run in runs])
+
+def answer_after_jax_started():
+    print([get_recommendations(run, {"all_users": True}) for run in runs] == known_results)
     for run in runs:
         run.add_lists({"new": ["i001"]})
-    os._exit(not is_equal)
-sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    try:
+        runs[0].recommend(items="i001")
+    except listrec.ListrecError as error:
+        print(error)
+
+parallel.MIN_DEVICE_CELLS = 0
+runs = [listrec.load(path) for path in sys.argv[1:]]
+run_in_fork(answer_all)
+answer_all()
+sys.stdout.flush()
+known_results = [get_recommendations(run, {"all_users": True}) for run in runs]
+run_in_fork(answer_after_jax_started)
 """
 
 
-def test_forked_process_recommends_and_edits(get_trained_workdir, copy_run):
+def test_fork_after_load_answers_all_and_fork_after_jax_refuses_only_fold_in(get_trained_workdir, copy_run):
     workdirs = [copy_run(get_trained_workdir(name)) for name in ("lire", "lire_plus", "max_credit", "lme")]
-    support.run_python("-c", FORK_SCRIPT, *workdirs)
+    in_child, in_parent, is_equal, error = support.run_python("-c", FORK_SCRIPT, *workdirs).splitlines()
+    assert in_child == in_parent and is_equal == "True"
+    assert "forked after JAX had started" in error
 
 
 def test_moved_run_serves_without_its_input_in_a_new_process(tmp_path):

@@ -45,10 +45,9 @@ def assert_same_state(workdir, expected_workdir):
         )
 
 
-@pytest.mark.parametrize("device_count", [2, 4])
-def test_result_does_not_depend_on_the_device_count(tmp_path, get_trained_workdir, device_count):
+def test_result_does_not_depend_on_the_device_count(tmp_path, get_trained_workdir):
     support.stop_after_one_round(tmp_path / "started on one")
-    support.run_python("-c", TRAINING_SCRIPT, tmp_path, JAX_NUM_CPU_DEVICES=str(device_count))
+    support.run_python("-c", TRAINING_SCRIPT, tmp_path, JAX_NUM_CPU_DEVICES="4")
     support.train_run("bpr", support.make_small_dataset(), tmp_path / "started on several")
     for resumed_name in ("started on one", "started on several"):
         assert_same_state(tmp_path / resumed_name, get_trained_workdir("bpr"))

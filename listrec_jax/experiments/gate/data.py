@@ -4,7 +4,6 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data.tasks import PREDICT_RATINGS
 from listrec_jax.experiments.gate.check import Check
 from listrec_jax.experiments.unseen_pairs import MatchedRun
 from listrec_jax.storage.artifact import ModelArtifact
@@ -78,7 +77,7 @@ def check_changes(candidate: ModelArtifact, live: MatchedRun, max_change: float)
 
 def _count_changed_ratings(candidate: ModelArtifact, live: MatchedRun) -> int:
     """Counts the pairs that both runs were trained on, with different ratings."""
-    if candidate.catalog.task is not PREDICT_RATINGS:
+    if not candidate.catalog.task.has_ratings:
         return 0
     live_ratings, ratings = live.mapping.map_follows(_get_ratings(live.run.artifact)), _get_ratings(candidate)
     rows, columns = csr.to_binary(live_ratings).multiply(csr.to_binary(ratings)).nonzero()

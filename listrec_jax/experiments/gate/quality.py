@@ -9,7 +9,8 @@ from listrec_jax._internal import csr
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Pairs
 from listrec_jax.data.interactions import Histories
-from listrec_jax.data.tasks import PREDICT_RATINGS, Task
+from listrec_jax.data.sequences import take_order_rows
+from listrec_jax.data.tasks import Task
 from listrec_jax.evaluation import metrics
 from listrec_jax.evaluation.significance import compute_paired_p_value, compute_signed_rank_test
 from listrec_jax.experiments.gate.check import Check
@@ -68,7 +69,7 @@ def _check_holdout(
 ) -> list[Check]:
     if holdout is None:
         details = f"too few unseen pairs: the run has no test results (split: {artifact.metrics['split']})"
-        baseline = BIASES if artifact.catalog.task is PREDICT_RATINGS else POPULARITY
+        baseline = artifact.catalog.task.baseline
         return [Check(name, "skipped", details) for name in ([LIVE_MODEL] if live else []) + [baseline]]
     if isinstance(holdout, RatingHoldout):
         return _check_ratings(holdout, live, significance)
@@ -77,13 +78,13 @@ def _check_holdout(
     if live is not None:
         unseen_set = _select_test_set(artifact, holdout, is_hidden, live)
         if len(unseen_set.rows) < MIN_USER_COUNT:
-            checks.append(_skip_comparison(LIVE_MODEL, unseen_set.description, test_set.task))
+            checks.append(_skip_comparison(LIVE_MODEL, unseen_set.description, test_set.task.query))
         else:
             test_set = unseen_set
-            live_ranking = _rank_with_live_model(live, holdout, test_set)
+            live_ranking = _rank_with_live_model(live, artifact, holdout, test_set)
             checks.append(_compare_rankings(LIVE_MODEL, live_ranking, holdout, test_set, significance))
     if len(test_set.rows) < MIN_USER_COUNT:
-        return [*checks, _skip_comparison(POPULARITY, test_set.description, test_set.task)]
+        return [*checks, _skip_comparison(POPULARITY, test_set.description, test_set.task.query)]
     popularity_ranking = holdout.popularity_ranking[test_set.rows]
     return [*checks, _compare_rankings(POPULARITY, popularity_ranking, holdout, test_set, significance)]
 
@@ -109,7 +110,9 @@ def _select_test_set(
     return _TestSet(rows, ground_truth[rows], Mask(candidate_mask, excluded), artifact.catalog.task)
 
 
-def _rank_with_live_model(live: MatchedRun, holdout: RankingHoldout, test_set: _TestSet) -> np.ndarray:
+def _rank_with_live_model(
+    live: MatchedRun, candidate: ModelArtifact, holdout: RankingHoldout, test_set: _TestSet
+) -> np.ndarray:
     """Ranks from the histories that the candidate had, so that neither model has more recent input."""
     rows = test_set.rows
     histories = Histories(
@@ -117,13 +120,15 @@ def _rank_with_live_model(live: MatchedRun, holdout: RankingHoldout, test_set: _
         holdout.history_items[rows],
         holdout.history_lists[rows],
         np.ones(len(rows), bool),
+        _item_order=take_order_rows(candidate.item_order, holdout.users[rows]),
+        _list_order=take_order_rows(candidate.list_order, holdout.users[rows]),
     )
     depth = holdout.model_ranking.shape[1]
     return make_stored_ranker(live).rank_lists(histories, test_set.mask, depth, None).lists
 
 
-def _skip_comparison(name: str, description: str, task: Task) -> Check:
-    details = f"too few unseen pairs: {description}; the test needs {MIN_USER_COUNT} {task.query}s"
+def _skip_comparison(name: str, description: str, query_kind: str) -> Check:
+    details = f"too few unseen pairs: {description}; the test needs {MIN_USER_COUNT} {query_kind}s"
     return Check(name, "skipped", details)
 
 
@@ -152,7 +157,7 @@ def _compare_ratings(
     users, user_rows = np.unique(holdout.users[rows], return_inverse=True)
     description = f"{len(rows):,} ratings of {len(users):,} users"
     if len(users) < MIN_USER_COUNT:
-        return _skip_comparison(name, description, PREDICT_RATINGS)
+        return _skip_comparison(name, description, "user")
     error_sums = [
         np.bincount(user_rows, (predictions - holdout.ratings[rows]) ** 2)
         for predictions in (holdout.model_ratings[rows], other_ratings)

@@ -4,7 +4,6 @@ Such a run is tested after training on 80% of the pairs, of which the live model
 its test pairs are new. So its model is fitted once more, without the new pairs, and tested on all of those.
 """
 
-import collections
 import dataclasses
 
 import numpy as np
@@ -19,7 +18,7 @@ from listrec_jax.data.text import Corpus
 from listrec_jax.experiments import fitting, recording
 from listrec_jax.experiments.unseen_pairs import MatchedRun
 from listrec_jax.models import registry
-from listrec_jax.models.calibration import CalibratedModel
+from listrec_jax.models.abilities import Calibrates
 from listrec_jax.storage import run_directory
 from listrec_jax.storage.finished_run import FinishedRun, Holdout
 
@@ -40,6 +39,8 @@ def retest_on_new_pairs(candidate: FinishedRun, live: MatchedRun) -> Holdout | N
         consumed = artifact.data.consumed.multiply(live.trained_consumed)
         dataset = dataclasses.replace(dataset, consumed=Pairs.from_csr(consumed))
     split = splits.hold_out_pairs(dataset, new_pairs)
+    train = dataclasses.replace(split.train, item_order=artifact.item_order, list_order=artifact.list_order)
+    split = dataclasses.replace(split, train=train)
 
     logger.info(
         "fitting %s without the %s new pairs, to compare it fairly",
@@ -48,9 +49,8 @@ def retest_on_new_pairs(candidate: FinishedRun, live: MatchedRun) -> Holdout | N
     )
     config = load_config(candidate.directory.path / run_directory.CONFIG_FILENAME, {"eval.sets": False})
     model = registry.build_model(artifact.settings, split.train)
-    rounds = fitting.run_rounds(model, config, artifact.metrics["best_round"], None)
-    state = collections.deque(rounds, maxlen=1).pop().best_state
-    if isinstance(model, CalibratedModel):
+    state = fitting.run_all_rounds(model, config, None, artifact.metrics["best_round"]).best_state
+    if isinstance(model, Calibrates):
         state = model.replace_calibration(state, model.get_calibration(artifact.state))
     evaluator = fitting.make_evaluator(split, dataset.catalog, config)
     if "test" not in evaluator.split_names:

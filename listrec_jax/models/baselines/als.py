@@ -24,7 +24,7 @@ from listrec_jax.models.embedding import (
     init_embeddings,
 )
 from listrec_jax.models.hyperparameters import EpochCount, L2Weight, SearchSpace
-from listrec_jax.types import Key
+from listrec_jax.types import Key, PyTree
 
 INIT_SCALE = 0.01
 
@@ -179,3 +179,8 @@ class Als(EmbeddingModel[AlsConfig]):
             VectorTerm("list", followed, np.pad(solutions[:-1], ((0, 0), (0, 1)))),
             VectorTerm("the list's bias", None, _append_ones(solutions[-1:])),
         ]
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> AlsParams:
+        users, lists = state["p"], state["q"]  # The last column is the bias.
+        return AlsParams(users[:, :-1], lists[:, :-1], users[:, -1], lists[:, -1], state["latest"])

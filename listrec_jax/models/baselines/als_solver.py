@@ -69,19 +69,16 @@ def _build_segments(matrix: csr_array, max_block_entries: float) -> Segments:
     device_count = jax.device_count()
     width = 4 if matrix.nnz < 16 * row_count else 8  # Wider segments have more padding, and fewer scatters.
     shards = [matrix[device::device_count] for device in range(device_count)]
-    segment_counts = [-(-csr.count_per_row(shard) // width) for shard in shards]
-    max_segment_count = max(1, *(int(counts.sum()) for counts in segment_counts))
+    segments = [csr.split_into_segments(shard, width) for shard in shards]
+    max_segment_count = max(1, *(len(segment_rows) for segment_rows, _ in segments))
     block_count = math.ceil(max_segment_count * width / max_block_entries)
     block_size = math.ceil(max_segment_count / block_count)
 
     rows = np.zeros((device_count, block_count * block_size), np.int32)
-    columns = np.full((device_count, block_count * block_size * width), column_count, np.int32)
-    for device, (shard, counts) in enumerate(zip(shards, segment_counts, strict=True)):
-        rows[device, : counts.sum()] = np.arange(len(counts), dtype=np.int32).repeat(counts)
-        entry_counts = csr.count_per_row(shard)
-        run_lengths = np.column_stack([entry_counts, counts * width - entry_counts]).ravel()
-        is_entry = np.tile([True, False], len(counts)).repeat(run_lengths)
-        columns[device, : len(is_entry)][is_entry] = shard.indices
+    columns = np.full((device_count, block_count * block_size, width), column_count, np.int32)
+    for device, (segment_rows, is_entry) in enumerate(segments):
+        rows[device, : len(segment_rows)] = segment_rows
+        columns[device, : len(segment_rows)][is_entry] = shards[device].indices
     return Segments(rows.reshape(-1, block_size), columns.reshape(-1, block_size, width))
 
 

@@ -12,15 +12,15 @@ from listrec_jax._internal.resources import check_memory
 from listrec_jax._internal.schema import Setting
 from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import ListrecError
-from listrec_jax.models.base import HistoryTerms
 from listrec_jax.models.baselines.follow_model import (
     FollowModel,
     compute_extra_follow_counts,
     split_follow_terms,
 )
+from listrec_jax.models.explanations import HistoryTerms
 from listrec_jax.models.hyperparameters import L2Weight, ModelConfig, SearchSpace
 from listrec_jax.retrieval.scores import Scores
-from listrec_jax.types import Key
+from listrec_jax.types import Key, PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -111,3 +111,7 @@ class Ease(FollowModel[EaseConfig]):
         rows, columns = np.ix_(self.weight_indices[history.lists.indices], self.weight_indices[lists])
         weights = np.where((rows >= 0) & (columns >= 0), state.weights[rows, columns], 0)
         return split_follow_terms(history, weights, state.mean_weights[lists], state.intercepts[lists])
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> EaseParams:
+        return EaseParams(state["weights"], state["intercepts"])

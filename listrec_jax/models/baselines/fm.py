@@ -23,6 +23,8 @@ from listrec_jax.models.baselines.hybrid import (
     ListRows,
     UserRows,
     compute_hybrid_loss,
+    match_topics,
+    transfer_hybrid_tables,
 )
 from listrec_jax.models.embedding import init_embeddings
 from listrec_jax.models.hyperparameters import (
@@ -34,6 +36,7 @@ from listrec_jax.models.hyperparameters import (
     TopicCount,
 )
 from listrec_jax.models.pairwise import PairwiseConfig, TrainingPhase, run_round
+from listrec_jax.models.warm_start import PreviousState
 from listrec_jax.types import Array, Key, PyTree
 
 BAG_SIZE = 4  # The features sampled for each user and each list in each epoch.
@@ -158,3 +161,24 @@ class Fm(HybridModel[FmConfig]):
             bags = self.sample_bags(rng, state.item_features)
             params, info = run_round(_train_epoch, epoch_key, params, (self.epoch_phase, bags))
         return params.replace(item_features=state.item_features), info
+
+    def transfer_state(self, key: Key, previous: PreviousState) -> FmParams:
+        initial, items = self.init(key), previous.mapping.items
+        params = transfer_hybrid_tables(initial, previous)
+        assert initial.item_features is not None
+        item_count, previous_item_count = self.data.item_count, len(items.target_indices)
+        order = match_topics(
+            previous.state.item_features[:, previous_item_count:].toarray(),
+            initial.item_features[:, item_count:].toarray(),
+            items,
+        )
+        previous_embeddings = previous.state.feature_embeddings
+        embeddings = np.array(initial.feature_embeddings)
+        embeddings[:item_count] = items.map_table(previous_embeddings, embeddings[:item_count])
+        embeddings[item_count + order] = previous_embeddings[previous_item_count:-1]
+        embeddings[-1] = previous_embeddings[-1]
+        return params.replace(feature_embeddings=embeddings)
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> FmParams:
+        return FmParams(state["p"], state["q"], state["b"][:, 0], state["v"], state["features"])

@@ -7,7 +7,13 @@ import numpy as np
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
-from listrec_jax.models.base import POPULARITY_TERM, ConfiguredModel, Contribution, HistoryTerms, make_term
+from listrec_jax.models.base import ConfiguredModel
+from listrec_jax.models.explanations import (
+    POPULARITY_TERM,
+    Contribution,
+    HistoryTerms,
+    repeat_on_list_side,
+)
 from listrec_jax.models.hyperparameters import ModelConfig
 from listrec_jax.types import PyTree
 
@@ -47,13 +53,7 @@ class FollowModel[Config: ModelConfig](ConfiguredModel[Config]):
         return (csr.count_per_column(follows) / max(follows.nnz, 1)).astype(np.float32)
 
     def explain(self, state: PyTree, history: Histories, lists: np.ndarray) -> list[list[Contribution]]:
-        terms = self.explain_history(state, history, lists)
-        explanations = []
-        for column in range(len(lists)):
-            user_side = [term.get_contribution(column) for term in terms]
-            list_side = [
-                make_term("list", kind if kind == POPULARITY_TERM else "its followers", values.sum())
-                for _, kind, values, _ in user_side
-            ]
-            explanations.append(list_side + user_side)
-        return explanations
+        return repeat_on_list_side(self.explain_history(state, history, lists), "its followers")
+
+    def explain_history(self, state: PyTree, history: Histories, lists: np.ndarray) -> list[HistoryTerms]:
+        raise NotImplementedError

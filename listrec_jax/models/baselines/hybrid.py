@@ -14,11 +14,13 @@ import numpy as np
 from jax.tree_util import Partial
 
 from listrec_jax._internal import csr
+from listrec_jax.data.id_matching import IndexMapping
 from listrec_jax.data.interactions import Histories
 from listrec_jax.losses import compute_log_prior, compute_pairwise_log_likelihood, compute_score
-from listrec_jax.models.base import Contribution, make_term
 from listrec_jax.models.embedding import EmbeddingTables, VectorTerm, init_embeddings
+from listrec_jax.models.explanations import Contribution, make_term
 from listrec_jax.models.pairwise import PairwiseConfig, PairwiseModel
+from listrec_jax.models.warm_start import PreviousState, check_shape, transfer_arrays
 from listrec_jax.training.fold_in import FoldInTerm, fold_in_vector
 from listrec_jax.types import Array, Key, PyTree
 
@@ -133,3 +135,17 @@ class HybridModel[Config: PairwiseConfig](PairwiseModel[Config]):
             list_embeddings=self.extend_list_table(np.asarray(state.list_embeddings)),
             list_biases=self.extend_list_table(np.asarray(state.list_biases)),
         )
+
+
+def transfer_hybrid_tables[Params: HybridParams](initial: Params, previous: PreviousState) -> Params:
+    tables = {field.name: getattr(previous.state, field.name) for field in dataclasses.fields(HybridParams)}
+    return transfer_arrays(initial, previous._replace(state=tables))
+
+
+def match_topics(previous: np.ndarray, current: np.ndarray, items: IndexMapping) -> np.ndarray:
+    """Returns the current topic that corresponds to each previous one. Both arguments are [items, topics]."""
+    from scipy.optimize import linear_sum_assignment  # Slow to import.
+
+    check_shape("an item's topics", previous.shape[1:], current.shape[1:])
+    similarities = previous[items.source_indices[items.is_matched]].T @ current[items.is_matched]
+    return linear_sum_assignment(similarities, maximize=True)[1]

@@ -11,13 +11,13 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax._internal.schema import Setting
 from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Histories
-from listrec_jax.models.base import HistoryTerms
 from listrec_jax.models.baselines.follow_model import (
     FollowModel,
     compute_extra_follow_counts,
     split_follow_terms,
 )
 from listrec_jax.models.baselines.neighbors import SIMILARITIES, NeighborIndex
+from listrec_jax.models.explanations import HistoryTerms
 from listrec_jax.models.hyperparameters import ModelConfig, SearchSpace
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.types import Key, PyTree
@@ -75,6 +75,10 @@ class ListKnn(FollowModel[ListKnnConfig]):
     ) -> list[HistoryTerms]:
         similarities = state.similarities[history.lists.indices][:, lists].toarray()
         return split_follow_terms(history, similarities, state.mean_similarities[lists])
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> ListKnnParams:
+        return ListKnnParams(state["weights"])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

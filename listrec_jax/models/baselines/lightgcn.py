@@ -34,9 +34,10 @@ from listrec_jax.models.embedding import (
 )
 from listrec_jax.models.hyperparameters import EpochCount, L2Weight, SearchSpace, StepSize
 from listrec_jax.models.pairwise import run_round
+from listrec_jax.models.warm_start import PreviousState, transfer_arrays
 from listrec_jax.training.pairwise import NEGATIVES_PER_GROUP, POSITIVES_PER_GROUP
 from listrec_jax.training.sampling import Triples, TripleSampler, sample_triples
-from listrec_jax.types import Array, Key, Scalar
+from listrec_jax.types import Array, Key, PyTree, Scalar
 
 MIN_DERIVED_BATCH_SIZE = 8192
 MAX_DERIVED_STEPS_PER_EPOCH = 8
@@ -189,3 +190,25 @@ class LightGcn(EmbeddingModel[LightGcnConfig]):
         followed = history.lists.indices
         edge_weights = compute_edge_weights(self.list_degrees[followed])
         return [VectorTerm("list", followed, edge_weights * state.list_messages[followed])]
+
+    def transfer_state(self, key: Key, previous: PreviousState) -> LightGcnState:
+        def split_nodes(state: LightGcnState, user_count: int) -> dict[str, np.ndarray]:
+            users, lists = np.split(np.asarray(state.node_embeddings), [user_count])
+            return {"user_embeddings": users, "list_embeddings": lists}
+
+        initial = self.init(key)
+        previous_tables = split_nodes(previous.state, len(previous.mapping.users.target_indices))
+        tables = transfer_arrays(
+            split_nodes(initial, self.data.user_count), previous._replace(state=previous_tables)
+        )
+        return initial.replace(
+            node_embeddings=np.vstack([tables["user_embeddings"], tables["list_embeddings"]])
+        )
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> LightGcnState:
+        if "count" not in state:  # A finished run has no Adam moments.
+            return LightGcnState(state["vectors"])
+        return LightGcnState(
+            state["vectors"], optax.ScaleByAdamState(state["count"], state["mu"], state["nu"])
+        )

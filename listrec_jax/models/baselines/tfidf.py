@@ -13,10 +13,11 @@ from scipy.sparse import csr_array, hstack
 from listrec_jax._internal import csr
 from listrec_jax._internal.schema import Setting
 from listrec_jax.data.interactions import Histories
-from listrec_jax.models.base import ConfiguredModel, Contribution, HistoryTerms
+from listrec_jax.models.base import ConfiguredModel
+from listrec_jax.models.explanations import Contribution, HistoryTerms
 from listrec_jax.models.hyperparameters import ModelConfig, SearchSpace
 from listrec_jax.retrieval.scores import Scores
-from listrec_jax.types import Key
+from listrec_jax.types import Key, PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,3 +107,7 @@ class Tfidf(ConfiguredModel[TfidfConfig]):
 
     def edited(self, state: TfidfParams, lists: np.ndarray, *, before: int) -> TfidfParams:
         return state
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> TfidfParams:
+        return TfidfParams(state["words"])

@@ -17,9 +17,12 @@ from listrec_jax.models.baselines.hybrid import (
     ListRows,
     UserRows,
     compute_hybrid_loss,
+    match_topics,
+    transfer_hybrid_tables,
 )
 from listrec_jax.models.hyperparameters import L2Weight, NegativePool, SearchSpace, StepSize
 from listrec_jax.models.pairwise import PairwiseConfig, TrainingPhase, run_round
+from listrec_jax.models.warm_start import PreviousState
 from listrec_jax.types import Array, Key, PyTree
 
 
@@ -86,3 +89,12 @@ class TopicMf(HybridModel[TopicMfConfig]):
         params = HybridParams(state.user_embeddings, state.list_embeddings, state.list_biases)
         params, info = run_round(_train_round, key, params, (self.list_phase, sides))
         return state.replace(**vars(params)), info
+
+    def transfer_state(self, key: Key, previous: PreviousState) -> TopicMfParams:
+        initial = self.init(key)
+        order = match_topics(previous.state.item_topics, initial.item_topics, previous.mapping.items)
+        return transfer_hybrid_tables(initial, previous).replace(item_topics=initial.item_topics[:, order])
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> TopicMfParams:
+        return TopicMfParams(state["p"], state["q"], state["b"][:, 0], state["topics"])

@@ -6,29 +6,36 @@ x(u, l) = w_u·g_l + Σ_i a_i w_u·h_{t_i} / Σ_i a_i        (equations 2.4 to 2
 
 import dataclasses
 import functools
-from typing import Annotated
+from typing import Annotated, Self
 
-import jax
 import numpy as np
+from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr, parallel
 from listrec_jax._internal.resources import check_memory
 from listrec_jax._internal.schema import Setting
 from listrec_jax.data.interactions import Histories, compute_dcg_weights
-from listrec_jax.models.base import Contribution, RoundInfo, make_term
+from listrec_jax.models.base import RoundInfo
 from listrec_jax.models.bpr import make_bpr_term
-from listrec_jax.models.embedding import EmbeddingTables, VectorTerm, init_embeddings
+from listrec_jax.models.embedding import EmbeddingTables, VectorTerm, init_embeddings, sum_vector_terms
+from listrec_jax.models.explanations import Contribution, make_term
 from listrec_jax.models.hyperparameters import L2Weight, NegativePool, SearchSpace
 from listrec_jax.models.lire.pooling import PoolingLayout, compute_depth_starts
 from listrec_jax.models.lire.training import LireData, LireParams, fill_median_depth, train_lire_round
 from listrec_jax.models.pairwise import PairwiseConfig, PairwiseModel, TrainingPhase, run_round
+from listrec_jax.models.warm_start import PreviousState, get_step_scale, transfer_arrays
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.training.depths import clip_depth_rows, get_depth_rows
 from listrec_jax.training.fold_in import choose_negatives, fold_in_vector
 from listrec_jax.training.sampling import TripleSampler
-from listrec_jax.types import Array, Key
+from listrec_jax.types import Array, Key, PyTree
 
 DERIVED_ITEMS_PER_FOLLOW = 8  # The triples that a follow adds to an item epoch, in data without user_items.
+# The constants of an update.
+STEP_MULTIPLIER = 2.5  # Plain SGD needs a larger step than Adam to learn the new pairs.
+FULL_ROUND_FRACTION = 0.04  # With fewer new pairs, a round has proportionally fewer list epochs.
+DERIVED_STEP_MULTIPLIER, DERIVED_EPOCH_DIVISOR = 4.0, 4  # For data without user_items.
+MIN_FOLD_IN_FRACTION = 0.2  # A user with this fraction of new follows or new items is folded in.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,14 +67,11 @@ class LireConfig(PairwiseConfig):
 class LireTables(EmbeddingTables):
     """`list_vectors` has a row for each list and depth; see `PoolingLayout`."""
 
-    params: LireParams  # Its depths are host arrays, since they group the users for ranking.
+    params: LireParams
 
 
 def _compute_list_vectors(params: LireParams, layout: PoolingLayout) -> Array:
     return layout.compute_list_vectors(params.list_embeddings, layout.pool_items(params.item_embeddings))
-
-
-_compute_list_vectors_on_device = jax.jit(_compute_list_vectors)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +82,6 @@ class Lire(PairwiseModel[LireConfig]):
         grid={"dim": (64, 128), "negative_pool": (1, 4, 8)},
         ranges={"step_size": (0.02, 0.1), "l2": (0.005, 0.04)},
     )
-    accepts_device_state = True
 
     @property
     def block_size(self) -> int:
@@ -142,15 +145,7 @@ class Lire(PairwiseModel[LireConfig]):
         return run_round(train_lire_round, key, state, self.round_data)
 
     def prepare_state(self, state: LireParams) -> LireTables:
-        if isinstance(state.item_embeddings, jax.Array):
-            operands = parallel.replicate_tree((state, self.round_data.layout), local=True)
-            list_vectors = _compute_list_vectors_on_device(*operands)
-        else:
-            list_vectors = _compute_list_vectors(state, self.layout)
-        depths, median_depth = parallel.copy_to_host((state.depths, state.median_depth))
-        return LireTables(
-            state.user_embeddings, list_vectors, state.replace(depths=depths, median_depth=median_depth)
-        )
+        return LireTables(state.user_embeddings, _compute_list_vectors(state, self.layout), state)
 
     def update_prepared_state(self, state: LireParams, previous: LireTables, lists: np.ndarray) -> LireTables:
         # A list's number of rows can change, so all rows from the first edited list on are computed again.
@@ -216,3 +211,51 @@ class Lire(PairwiseModel[LireConfig]):
 
     def edited(self, state: LireParams, lists: np.ndarray, *, before: int) -> LireParams:
         return state.replace(list_embeddings=self.extend_list_table(np.asarray(state.list_embeddings)))
+
+    def adapt_to_update(self, previous: PreviousState, new_fraction: float) -> Self:
+        config, step_scale = self.config, get_step_scale(new_fraction)
+        if self.data.consumed.nnz:
+            step_multiplier = STEP_MULTIPLIER
+            epochs = max(round(config.epochs * min(new_fraction / FULL_ROUND_FRACTION, 1)), 1)
+            config = dataclasses.replace(config, epochs=epochs)
+        else:  # Derived items only repeat the follows, so the list phase gets most of the update.
+            step_multiplier = DERIVED_STEP_MULTIPLIER
+            config = dataclasses.replace(
+                config, item_epochs=max(config.item_epochs // DERIVED_EPOCH_DIVISOR, 1)
+            )
+        adapted = dataclasses.replace(
+            config, step_size=config.step_size * min(step_multiplier * step_scale, 1)
+        )
+        return dataclasses.replace(self, config=adapted)
+
+    def transfer_state(self, key: Key, previous: PreviousState) -> LireParams:
+        params = transfer_arrays(self.init(key), previous)
+        median_depths = np.full_like(params.depths, previous.state.median_depth)
+        kept_depths = previous.mapping.users.map_table(previous.state.depths, median_depths)
+        depths, median_depth = fill_median_depth(
+            np.minimum(kept_depths, self.max_depths, dtype=kept_depths.dtype), self.max_depths
+        )
+        return self._fold_in_changed_users(params.replace(depths=depths, median_depth=median_depth), previous)
+
+    def _fold_in_changed_users(self, params: LireParams, previous: PreviousState) -> LireParams:
+        """Moves each much changed user toward the embedding of their history, which small steps miss."""
+        data, mapping = self.data, previous.mapping
+        new_fractions = np.maximum(
+            _compute_new_fractions(data.follows, mapping.map_follows(previous.data.follows)),
+            _compute_new_fractions(data.consumed, mapping.map_consumed(previous.data.consumed)),
+        )
+        tables, embeddings = self.prepare_state(params), np.array(params.user_embeddings)
+        for user in np.flatnonzero(new_fractions >= MIN_FOLD_IN_FRACTION):
+            folded = sum_vector_terms(self.fold_in_user(tables, data.get_histories(np.array([user]))))
+            embeddings[user] += new_fractions[user] * (folded - embeddings[user])
+        return params.replace(user_embeddings=embeddings)
+
+    @staticmethod
+    def convert_format_1_state(state: dict[str, PyTree]) -> LireParams:
+        return LireParams(state["w"], state["g"], state["h"], state["eta"], state["median_eta"])
+
+
+def _compute_new_fractions(pairs: csr_array, previous_pairs: csr_array) -> np.ndarray:
+    return csr.count_per_row(csr.remove_entries(pairs, previous_pairs)) / np.maximum(
+        csr.count_per_row(pairs), 1
+    )

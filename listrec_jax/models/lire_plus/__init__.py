@@ -1,6 +1,5 @@
 """Lire+: users are encoded from their histories, and sparse signals supplement a low-rank score.
 
-`scoring` has the score and `objective` the loss. `features` and `signals` compute their inputs on the host.
-`rounds` trains on the devices, with batches from `sampling` and `aggregation` over `training_data`.
-`host_scorer` serves, and `device_scorer` validates.
+`scoring` has the score, `signals` declares the signals, and `features` computes the other inputs. `rounds`
+trains on the devices, with batches from `sampling`, `aggregation` and `objective`. `scorer` scores in NumPy.
 """

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from listrec_jax._internal.arrays import fuse_on_cpu, gather_rows, multiply_matrices, normalize_vectors
-from listrec_jax.models.lire_plus.hashing import derive_seeds, sample_below
+from listrec_jax._internal.hashing import derive_seeds, sample_below
 from listrec_jax.models.lire_plus.ragged import Entries, add_at, fold_entries
 from listrec_jax.models.lire_plus.sampling import Candidates, MaskedUsers, Stream
 from listrec_jax.models.lire_plus.training_data import (
@@ -40,6 +40,11 @@ class UserItems(NamedTuple):
     starts: jax.Array  # [users]
     counts: jax.Array  # [users]
     content: jax.Array  # [users, rank], c_u
+
+
+class _ItemSums(NamedTuple):
+    cells: list[jax.Array]  # [cells] for each signal, from the infrequent items
+    frequent: jax.Array  # [signals, users, frequent items], the weights of each user's frequent items
 
 
 def _get_context(data: TrainingData, users: MaskedUsers, entries: Entries) -> tuple[jax.Array, jax.Array]:
@@ -74,21 +79,18 @@ def sum_follows(
 ) -> FollowSums:
     """Pools each user's visible follows, and sums their similarities to the candidates."""
     user_count, cell_count = len(users.indices), candidates.is_target.size
-    signals = [signal for signal in data.signals if signal.source in data.neighbors]
+    signal_count = sum(len(table.transforms) for table in data.neighbor_tables)
 
     def add_entries(sums: FollowSums, entries: Entries) -> FollowSums:
         lists, weights = _get_context(data, users, entries)
         context_cells, is_candidate = candidates.find_cells(entries.rows, lists)
         context_cells = jnp.where(entries.is_valid & is_candidate, context_cells, cell_count)
-        neighbors = {
-            source: _find_neighbor_cells(table, candidates, entries.rows, lists)
-            for source, table in data.neighbors.items()
-        }
-        signal_sums = []
-        for signal, totals in zip(signals, sums.signal_sums, strict=True):
-            cells, similarities = neighbors[signal.source]
-            terms = jnp.where(weights[:, None] > 0, signal.transform_similarities(similarities), 0)
-            signal_sums.append(add_at(totals, cells, terms))
+        signal_sums: list[jax.Array] = []
+        for table in data.neighbor_tables:
+            cells, similarities = _find_neighbor_cells(table, candidates, entries.rows, lists)
+            for transform in table.transforms:
+                terms = jnp.where(weights[:, None] > 0, transform(similarities), 0)
+                signal_sums.append(add_at(sums.signal_sums[len(signal_sums)], cells, terms))
         return FollowSums(
             add_at(sums.content, entries.rows, weights[:, None] * gather_rows(data.list_content, lists)),
             add_at(sums.embeddings, entries.rows, weights[:, None] * gather_rows(list_embeddings, lists)),
@@ -99,7 +101,7 @@ def sum_follows(
     zeros = FollowSums(
         jnp.zeros((user_count, data.list_content.shape[1])),
         jnp.zeros((user_count, list_embeddings.shape[1])),
-        [jnp.zeros(cell_count)] * len(signals),
+        [jnp.zeros(cell_count)] * signal_count,
         jnp.zeros(cell_count, bool),
     )
     return _fold_context(add_entries, zeros, users)
@@ -152,34 +154,44 @@ def _sample_items(data: TrainingData, source: ListedItems, users: MaskedUsers) -
     return UserItems(packed, SAMPLED_ITEM_COUNT * rows[:, 0], is_kept.sum(axis=1), content)
 
 
-def sum_item_signal(index: ItemIndex, user_items: UserItems, candidates: Candidates) -> jax.Array:
-    """Returns exp(φ) − 1 of the item signal, as [cells]."""
+def sum_item_signals(index: ItemIndex, user_items: UserItems, candidates: Candidates) -> list[jax.Array]:
+    """Returns exp(φ) − 1 of each item signal, as [cells]."""
     user_count, frequent_count = len(user_items.counts), index.frequent_items.shape[1]
 
-    def add_items(sums: tuple[jax.Array, jax.Array], entries: Entries) -> tuple[jax.Array, jax.Array]:
-        cell_sums, frequent_weights = sums
+    def add_items(sums: _ItemSums, entries: Entries) -> _ItemSums:
         items = gather_rows(user_items.values, gather_rows(user_items.starts, entries.rows) + entries.offsets)
-        weights = gather_rows(index.weights, items) * entries.is_valid
+        all_weights = [gather_rows(weights, items) * entries.is_valid for weights in index.weights]
         starts, list_counts = index.lists.get_ranges(items)
 
-        def add_tiles(cell_sums: jax.Array, tiles: Entries) -> jax.Array:
+        def add_tiles(cell_sums: list[jax.Array], tiles: Entries) -> list[jax.Array]:
             tile_items = tiles.rows[:, None]
             offsets = TILE_SIZE * tiles.offsets[:, None] + jnp.arange(TILE_SIZE)
             lists = gather_rows(index.lists.values, gather_rows(starts, tile_items) + offsets)
             cells, is_candidate = candidates.find_cells(gather_rows(entries.rows, tile_items), lists)
-            is_valid = tiles.is_valid[:, None] & (offsets < gather_rows(list_counts, tile_items))
-            return add_at(cell_sums, cells, gather_rows(weights, tile_items) * (is_valid & is_candidate))
+            is_valid = (
+                tiles.is_valid[:, None] & (offsets < gather_rows(list_counts, tile_items)) & is_candidate
+            )
+            return [
+                add_at(totals, cells, gather_rows(weights, tile_items) * is_valid)
+                for totals, weights in zip(cell_sums, all_weights, strict=True)
+            ]
 
         tile_counts = lax.div(list_counts + TILE_SIZE - 1, TILE_SIZE) * entries.is_valid
         columns = gather_rows(index.frequent_columns, items)
-        return (
-            fold_entries(fuse_on_cpu(add_tiles), cell_sums, tile_counts, TILE_CHUNK_SIZE * user_count),
-            frequent_weights.at[entries.rows, columns].add(weights, mode="drop"),
+        return _ItemSums(
+            fold_entries(fuse_on_cpu(add_tiles), sums.cells, tile_counts, TILE_CHUNK_SIZE * user_count),
+            sums.frequent.at[:, entries.rows, columns].add(jnp.stack(all_weights), mode="drop"),
         )
 
-    zeros = jnp.zeros(candidates.is_target.size), jnp.zeros((user_count, frequent_count))
-    chunk_size = ITEM_CHUNK_SIZE * user_count
-    cell_sums, frequent_weights = fold_entries(add_items, zeros, user_items.counts, chunk_size)
-    frequent_weights = frequent_weights.reshape(len(candidates.lists), -1, frequent_count)
+    signal_count = len(index.weights)
+    zeros = _ItemSums(
+        [jnp.zeros(candidates.is_target.size)] * signal_count,
+        jnp.zeros((signal_count, user_count, frequent_count)),
+    )
+    sums = fold_entries(add_items, zeros, user_items.counts, ITEM_CHUNK_SIZE * user_count)
     frequent_items = gather_rows(index.frequent_items, candidates.lists).astype(jnp.float32)
-    return cell_sums + multiply_matrices(frequent_weights, frequent_items.mT).ravel()
+    all_weights = sums.frequent.reshape(signal_count, len(candidates.lists), -1, frequent_count)
+    return [
+        cell_sums + multiply_matrices(weights, frequent_items.mT).ravel()
+        for cell_sums, weights in zip(sums.cells, all_weights, strict=True)
+    ]

@@ -8,18 +8,17 @@ import numpy as np
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
-from listrec_jax.models.base import POPULARITY_TERM, Contribution, HistoryTerms, make_term
-from listrec_jax.models.lire_plus.host_scorer import HostScorer
-from listrec_jax.models.lire_plus.signals import Source
+from listrec_jax.models.explanations import POPULARITY_TERM, Contribution, HistoryTerms, make_term
+from listrec_jax.models.lire_plus.scorer import Scorer
 from listrec_jax.models.lire_plus.words import compute_text_content
 
 
 class ScoreExplainer:
     """Decomposes one user's scores of `lists`."""
 
-    def __init__(self, scorer: HostScorer, history: Histories, lists: np.ndarray) -> None:
+    def __init__(self, scorer: Scorer, history: Histories, lists: np.ndarray) -> None:
         self._scorer, self._history, self._lists = scorer, history, lists
-        self._features = scorer.index.features
+        self._features = scorer.features
         dim = scorer.params.list_embeddings.shape[1]
         queries = scorer.compute_queries(history)
         user_vector, self._history_statistics = np.split(queries[0], [dim])
@@ -28,17 +27,17 @@ class ScoreExplainer:
         self._list_vectors = scorer.tables.vectors[lists, :dim]
         popularity = scorer.tables.popularity_vectors[lists] @ self._history_statistics
         self._popularity = history.popularity_weight * popularity
-        self._signal_terms = self._split_signal_terms(queries)
+        self._item_signal_terms, self._list_signal_terms = self._split_signal_terms(queries)
 
     def explain_history(self) -> list[HistoryTerms]:
         """Returns the terms of the user's items and lists, and those that depend on neither."""
-        params, signal_terms = self._scorer.params, self._signal_terms
+        params = self._scorer.params
         items, followed = self._history.items.indices, self._history.lists.indices
         item_vectors = _split_content(self._features.item_features[items]) @ params.item_projection
         followed_vectors = self._scorer.tables.pooling_vectors[followed] / max(len(followed), 1) ** 0.5
-        followed_signals = signal_terms["overlap"] + signal_terms["cofollows"]
+        followed_signals = sum(self._list_signal_terms.values())
         return [
-            HistoryTerms("item", item_vectors @ self._list_vectors.T + signal_terms["items"], items),
+            HistoryTerms("item", item_vectors @ self._list_vectors.T + self._item_signal_terms, items),
             HistoryTerms("list", followed_vectors @ self._list_vectors.T + followed_signals, followed),
             HistoryTerms(POPULARITY_TERM, self._popularity[None]),
         ]
@@ -66,33 +65,39 @@ class ScoreExplainer:
         item_terms = item_summands @ content_query / content_norm
         user_items = self._history.items.indices
         _, user_positions, list_positions = np.intersect1d(user_items, list_items, return_indices=True)
-        item_terms[list_positions] += self._signal_terms["items"][user_positions, column]
+        item_terms[list_positions] += self._item_signal_terms[user_positions, column]
 
         own_term = 0 if is_cold else self._user_vector @ params.list_embeddings[list_index]
         contributions = [
             Contribution("list", "item", item_terms, list_items),
             make_term("list", "the list itself", own_term),
-            make_term("list", "overlap with followed lists", self._signal_terms["overlap"][:, column].sum()),
-            make_term("list", "its followers", self._signal_terms["cofollows"][:, column].sum()),
+            *(
+                make_term("list", label, terms[:, column].sum())
+                for label, terms in self._list_signal_terms.items()
+            ),
             make_term("list", POPULARITY_TERM, self._popularity[column]),
         ]
         if text_summand.any():
             contributions.append(make_term("list", "its text", text_summand @ content_query / content_norm))
         return contributions
 
-    def _split_signal_terms(self, queries: np.ndarray) -> dict[Source, np.ndarray]:
-        """Returns the signal terms of each source, as [the user's items or lists, len(lists)]."""
-        history, lists, index = self._history, self._lists, self._scorer.index
-        attributions: dict[Source, np.ndarray] = {
-            "items": np.zeros((history.items.nnz, len(lists))),
-            "overlap": np.zeros((history.lists.nnz, len(lists))),
-            "cofollows": np.zeros((history.lists.nnz, len(lists))),
-        }
-        all_terms = self._scorer.compute_signal_terms(history, queries)
-        all_fractions = index.compute_source_fractions(history, lists)
-        for signal, terms, fractions in zip(index.signals, all_terms, all_fractions, strict=True):
-            attributions[signal.source] += terms.toarray()[:, lists] * fractions
-        return attributions
+    def _split_signal_terms(self, queries: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Returns the terms [the user's items, lists], and by label those [the user's lists, lists]."""
+        scorer, lists = self._scorer, self._lists
+        item_terms = np.zeros((self._history.items.nnz, len(lists)))
+        list_terms: dict[str, np.ndarray] = {}
+        all_gates = scorer.compute_user_gates(queries) * scorer.tables.gates[:, lists]
+        for gates, (label, weights, neighbors) in zip(
+            all_gates, scorer.index.generate_factors(self._history), strict=True
+        ):
+            summands = weights.data[:, None] * neighbors[weights.indices][:, lists].toarray()
+            sums = summands.sum(axis=0)
+            terms = summands * (gates * np.log1p(sums) / np.maximum(sums, 1e-30))
+            if label is None:
+                item_terms += terms
+            else:
+                list_terms[label] = list_terms.get(label, 0) + terms
+        return item_terms, list_terms
 
 
 def _split_content(item_features: np.ndarray) -> np.ndarray:

@@ -1,39 +1,27 @@
-"""Computes the inputs of Lire+ that are not learned: item features, list statistics and list neighbors."""
+"""Computes the inputs of Lire+ that are not learned: item features and list statistics."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 
 import numpy as np
-from scipy.sparse import csr_array, csr_matrix, vstack
-from sparse_dot_topn import sp_matmul_topn
+from scipy.sparse import csr_array, vstack
 
 from listrec_jax._internal import csr
 from listrec_jax._internal.arrays import normalize_vectors
-from listrec_jax._internal.resources import get_cpu_count
+from listrec_jax._internal.parallel import ROW_BLOCK_SIZE, map_row_blocks
 from listrec_jax.data.interactions import Feedback
+from listrec_jax.errors import ListrecError
 from listrec_jax.models import calibration
 from listrec_jax.models.lire_plus import scoring, words
 from listrec_jax.models.lire_plus.config import LirePlusConfig
 from listrec_jax.models.lire_plus.state import LirePlusFeatures, ListInputs, WordFeatures
+from listrec_jax.nn import ListSignal
 
 MAX_SVD_USERS = 100_000
 POWER_ITERATION_COUNT = 3
 RESTART_NOISE = 0.05  # Lets an update fill the dimensions that were null in the previous features.
-MAX_LISTS_PER_ITEM = 2_000  # The overlap ignores an item in more lists; its cost is quadratic in this.
-FOLLOWER_SHRINKAGE = 3  # Added to each follower count, so that one shared follower gives a low similarity.
-BLOCK_SIZE = 2048  # Rows in one job. It is fixed, so that results do not depend on the number of cores.
 ALL_ROWS = slice(None)
 
 type Rows = np.ndarray | slice
-
-
-def map_row_blocks[Result](function: Callable[[slice], Result], row_count: int) -> list[Result]:
-    """Returns `function(block)` for consecutive blocks of rows, computed on every core."""
-    blocks = [slice(start, start + BLOCK_SIZE) for start in range(0, row_count, BLOCK_SIZE)]
-    if len(blocks) == 1:
-        return [function(blocks[0])]
-    with ThreadPoolExecutor(get_cpu_count()) as pool:
-        return list(pool.map(function, blocks))
 
 
 def compute_row_blocks(
@@ -46,7 +34,11 @@ def compute_row_blocks(
 
 
 def compute_features(
-    data: Feedback, config: LirePlusConfig, rng: np.random.Generator, previous: np.ndarray | None = None
+    data: Feedback,
+    config: LirePlusConfig,
+    signals: Iterable[ListSignal],
+    rng: np.random.Generator,
+    previous: np.ndarray | None = None,
 ) -> LirePlusFeatures:
     """Returns the features of `data`. For `previous`, see `compute_item_features`."""
     statistics = _compute_content_statistics(data, data.list_items)[data.list_lengths > 0]
@@ -59,11 +51,23 @@ def compute_features(
     return LirePlusFeatures(
         item_features=item_features,
         words=word_features,
-        overlap_neighbors=find_overlap_neighbors(data, np.arange(data.list_count), config.overlaps),
-        cofollow_neighbors=find_cofollow_neighbors(data, config.cofollows),
+        neighbors={signal.name: _find_neighbors(data, signal) for signal in signals},
         statistics_mean=statistics.mean(axis=0),
         statistics_std=np.maximum(statistics.std(axis=0), 0.1),
     )
+
+
+def _find_neighbors(data: Feedback, signal: ListSignal) -> csr_array:
+    neighbors = csr_array(signal.find_neighbors(data, signal.neighbor_count), dtype=np.float32)
+    if (
+        neighbors.shape != (data.list_count,) * 2
+        or not (np.isfinite(neighbors.data) & (neighbors.data >= 0)).all()
+    ):
+        raise ListrecError(
+            f"`find_neighbors` of the signal {signal.name!r} must return finite similarities of at least 0, "
+            f"of shape {(data.list_count,) * 2}; got the shape {neighbors.shape}"
+        )
+    return neighbors
 
 
 def compute_item_features(
@@ -110,8 +114,8 @@ def _whiten_vectors(vectors: np.ndarray) -> np.ndarray:
     is_significant = eigenvalues > 1e-6 * eigenvalues[-1]
     scale = is_significant / np.sqrt(np.where(is_significant, eigenvalues, 1))
     transform = (eigenvectors * scale).astype(np.float32)
-    for start in range(0, len(vectors), 8 * BLOCK_SIZE):  # BLAS has its own threads.
-        block = vectors[start : start + 8 * BLOCK_SIZE]
+    for start in range(0, len(vectors), 8 * ROW_BLOCK_SIZE):  # BLAS has its own threads.
+        block = vectors[start : start + 8 * ROW_BLOCK_SIZE]
         block[:] = block @ transform
     return vectors
 
@@ -173,70 +177,3 @@ def _compute_content_statistics(data: Feedback, list_items: csr_array) -> np.nda
         np.log1p(list_items @ consumer_counts),
     ]
     return np.column_stack(columns).astype(np.float32)
-
-
-def compute_follower_scale(data: Feedback) -> np.ndarray:
-    """Returns the factor of each list in the cosine similarity by followers."""
-    return csr.compute_inverse_power(csr.count_per_column(data.follows) + FOLLOWER_SHRINKAGE, 0.5)
-
-
-def find_cofollow_neighbors(data: Feedback, count: int) -> csr_array:
-    """Returns [lists, lists]: the `count` highest cosine similarities by followers."""
-    followers = csr.scale_entries(data.follows.T.tocsr(), rows=compute_follower_scale(data))
-    return _find_neighbors(followers, followers, np.arange(data.list_count), count)
-
-
-def find_overlap_neighbors(data: Feedback, lists: np.ndarray, count: int) -> csr_array:
-    """Returns [len(lists), trained lists]: the `count` highest cosine similarities of IDF-weighted items."""
-    trained_items = data.trained.list_items
-    idf, is_informative = (
-        csr.compute_idf(trained_items),
-        csr.count_per_column(trained_items) <= MAX_LISTS_PER_ITEM,
-    )
-
-    def weight_items(list_items: csr_array) -> csr_array:
-        vectors = csr.normalize_rows(csr.scale_entries(list_items, columns=idf))
-        return csr.filter_entries(vectors, is_informative[vectors.indices])
-
-    return _find_neighbors(weight_items(data.list_items[lists]), weight_items(trained_items), lists, count)
-
-
-def update_overlap_neighbors(data: Feedback, overlaps: csr_array, lists: np.ndarray, count: int) -> csr_array:
-    """Returns `overlaps` after the items of `lists` have changed.
-
-    An edited list finds its neighbors among the lists as they were trained, and becomes their neighbor in
-    turn. Of two edited trained lists, each keeps the similarity that it has found itself.
-    """
-    list_count, is_added = data.list_count, data.is_added
-    is_changed = np.isin(np.arange(list_count), lists)
-    has_own_row = np.pad(data.has_edited_items, (0, data.added_list_count)) | is_changed
-
-    def find_reverse_entries(matrix: csr_array) -> np.ndarray:
-        """Returns [entries] whether each follows from the row of its column, which is one of `lists`."""
-        is_own = csr.repeat_per_entry(matrix, has_own_row | is_added) & ~is_added[matrix.indices]
-        return is_changed[matrix.indices] & ~is_own
-
-    is_new = lists >= overlaps.shape[0]
-    overlaps = csr.resize_csr(overlaps, list_count, list_count)
-    if not is_new.all():
-        overlaps = csr.filter_entries(overlaps, ~find_reverse_entries(overlaps))
-    neighbors = csr.resize_csr(find_overlap_neighbors(data, lists, count), len(lists), list_count)
-    old_rows = overlaps[lists]
-    new_rows = csr.concatenate_rows(neighbors, csr.filter_entries(old_rows, is_added[old_rows.indices]))
-    reverse = csr.replace_rows(csr.make_empty(list_count, list_count), lists, neighbors).T.tocsr()
-    reverse = csr.filter_entries(reverse, find_reverse_entries(reverse))
-    return csr.concatenate_rows(csr.replace_rows(overlaps, lists, new_rows), reverse)
-
-
-def _find_neighbors(queries: csr_array, vectors: csr_array, lists: np.ndarray, count: int) -> csr_array:
-    """Returns the `count` + 1 largest dot products of each query, without that with its row in `lists`."""
-    if not (count and vectors.nnz):
-        return csr.make_empty(len(lists), vectors.shape[0])
-    postings = csr_matrix(vectors.T)
-    top_count = min(count + 1, vectors.shape[0])
-
-    def find_block_neighbors(block: slice) -> csr_array:
-        return csr_array(sp_matmul_topn(csr_matrix(queries[block]), postings, top_n=top_count))
-
-    neighbors = vstack(map_row_blocks(find_block_neighbors, len(lists)), format="csr")
-    return csr.filter_entries(neighbors, neighbors.indices != csr.repeat_per_entry(neighbors, lists))

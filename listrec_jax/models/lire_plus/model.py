@@ -3,69 +3,52 @@
 import dataclasses
 import functools
 import math
-import operator
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import numpy as np
 from scipy.sparse import csr_array
 
+from listrec_jax import losses
 from listrec_jax._internal import csr, parallel
+from listrec_jax._internal.caching import cache_last_result
 from listrec_jax._internal.randomness import get_key_data, make_host_rng
 from listrec_jax._internal.resources import check_index_range, check_memory
 from listrec_jax.data.interactions import Histories
+from listrec_jax.errors import ListrecError
 from listrec_jax.models import calibration
-from listrec_jax.models.base import ConfiguredModel, Contribution, HistoryTerms, RoundInfo
+from listrec_jax.models.base import ConfiguredModel, RoundInfo
+from listrec_jax.models.explanations import Contribution, HistoryTerms
 from listrec_jax.models.hyperparameters import SearchSpace
-from listrec_jax.models.lire_plus import features, rounds, scoring
+from listrec_jax.models.lire_plus import features, migration, rounds, scoring
 from listrec_jax.models.lire_plus.config import LirePlusConfig
-from listrec_jax.models.lire_plus.device_scorer import DeviceScorer, HistoryCache
 from listrec_jax.models.lire_plus.explanations import ScoreExplainer
-from listrec_jax.models.lire_plus.host_scorer import HostScorer
 from listrec_jax.models.lire_plus.layout import BatchLayout, derive_layout
-from listrec_jax.models.lire_plus.signals import SIGNALS, SignalIndex
-from listrec_jax.models.lire_plus.state import LirePlusFeatures, LirePlusParams, LirePlusState, ListInputs
+from listrec_jax.models.lire_plus.scorer import Scorer, SignalCache
+from listrec_jax.models.lire_plus.signal_index import SignalIndex
+from listrec_jax.models.lire_plus.signals import declare_signals
+from listrec_jax.models.lire_plus.state import LirePlusFeatures, LirePlusParams, LirePlusState
 from listrec_jax.models.lire_plus.training_data import TrainingData, build_training_data
+from listrec_jax.models.warm_start import PreviousState, check_shape, get_step_scale, transfer_arrays
+from listrec_jax.nn import ItemSignal, ListSignal
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import Scores
-from listrec_jax.training import listwise
 from listrec_jax.training.divergence import check_parameter_bounds
-from listrec_jax.types import Key
+from listrec_jax.types import Array, Key
 
 INITIAL_PROJECTION_STD, INITIAL_EMBEDDING_STD, INITIAL_USER_GATE = 0.1, 0.01, 0.3
-
-
-class DeviceConstants:
-    """The device arrays that derive from the data and the features, and so are the same in every round."""
-
-    def __init__(self, index: SignalIndex) -> None:
-        self.index = index
-        self._history_cache: HistoryCache | None = None
-
-    @functools.cached_property
-    def list_inputs(self) -> ListInputs:
-        return parallel.replicate_tree(features.compute_list_inputs(self.index.data, self.index.features))
-
-    @functools.cached_property
-    def training_data(self) -> TrainingData:
-        return build_training_data(self.index, self.list_inputs)
-
-    def has_features(self, state_features: LirePlusFeatures) -> bool:
-        """Returns whether these constants derive from the very arrays in `state_features`."""
-        return all(map(operator.is_, jax.tree.leaves(state_features), jax.tree.leaves(self.index.features)))
-
-    def get_history_cache(self, histories: Histories) -> HistoryCache:
-        """Returns the cache of `histories`, which replaces that of any others."""
-        if self._history_cache is None or not self._history_cache.has_histories(histories):
-            self._history_cache = HistoryCache(histories, self.index)
-        return self._history_cache
+SIGNAL_CACHE_BYTES = 2**29
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LirePlus(ConfiguredModel[LirePlusConfig]):
-    """Trains the score in `scoring` to predict masked follows from the rest of each user's history."""
+    """Lire+, which predicts masked follows from the rest of each user's history.
 
-    list_step_ratios: np.ndarray | float = 1.0  # [lists, 1] factors of the step size of the list embeddings
-    _constants: list[DeviceConstants] = dataclasses.field(default_factory=list, init=False, repr=False)
+    A registered subclass with its own `name` can override `signals` and `compute_loss`.
+    """
+
+    _list_step_ratios: np.ndarray | float = 1.0  # [lists, 1] factors of the step size of the list embeddings
 
     name = "lire_plus"
     needs = ("user_lists",)
@@ -74,9 +57,30 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         grid={"dim": (64, 128)},
         ranges={"step_size": (0.005, 0.02), "decay": (0.3, 5.0), "dropout": (0.2, 0.7), "hide": (0.15, 0.5)},
     )
-    accepts_device_state = True
     has_popularity_term = True
     scores_list_text = True
+    convert_format_1_state = staticmethod(migration.convert_format_1_state)
+
+    @property
+    def signals(self) -> Sequence[ItemSignal | ListSignal]:
+        """The sparse signals of the score. Each gets gates, a term in explanations, and a warm start."""
+        return declare_signals(self.config)
+
+    @staticmethod
+    def compute_loss(
+        logits: Array, target_weights: Array, *, log_correction: Array, mask: Array
+    ) -> jax.Array:
+        """Returns each user's loss. The arguments are those of `losses.compute_sampled_softmax_loss`."""
+        return losses.compute_sampled_softmax_loss(
+            logits, target_weights, log_correction=log_correction, mask=mask
+        )
+
+    @functools.cached_property
+    def list_signals(self) -> list[ListSignal]:
+        signals = [signal for signal in self.signals if isinstance(signal, ListSignal)]
+        if len(set(names := [signal.name for signal in signals])) < len(names):
+            raise ListrecError(f"the signals of {self.name} need distinct names, got {names}")
+        return signals
 
     @functools.cached_property
     def follow_counts(self) -> np.ndarray:
@@ -97,26 +101,38 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         follows = self.data.follows
         mean_followers = follows.nnz / int(np.count_nonzero(csr.count_per_column(follows)))
         settings = rounds.RoundSettings.from_config(
-            self.config, step_count, mean_followers, self.list_step_ratios
+            self.config, step_count, mean_followers, self._list_step_ratios
         )
         return parallel.replicate_tree(settings)
 
-    def get_constants(self, state_features: LirePlusFeatures) -> DeviceConstants:
-        """Returns the constants of `state_features`. They are reused until one of its arrays is replaced."""
-        if not (self._constants and self._constants[0].has_features(state_features)):
-            self._constants[:] = [DeviceConstants(SignalIndex(self.data, state_features, self.config))]
-        return self._constants[0]
+    def index_signals(self, state_features: LirePlusFeatures) -> SignalIndex:
+        return SignalIndex.from_signals(self.data, self.signals, state_features.neighbors)
+
+    @functools.cached_property
+    def get_training_data(self) -> Callable[[LirePlusFeatures], TrainingData]:
+        def start_training(state_features: LirePlusFeatures) -> TrainingData:
+            self.signal_cache.blocks.clear()
+            self.signal_cache.free_bytes = SIGNAL_CACHE_BYTES
+            return build_training_data(self.index_signals(state_features), state_features)
+
+        return cache_last_result(start_training)
+
+    @functools.cached_property
+    def signal_cache(self) -> SignalCache:
+        """It stays empty unless this model trains."""
+        return SignalCache()
 
     def init(self, key: Key, previous_item_features: np.ndarray | None = None) -> LirePlusState:
         self._check_resources()
         rng = make_host_rng(key)
-        state_features = features.compute_features(self.data, self.config, rng, previous_item_features)
-        params = self._init_params(rng)
-        return LirePlusState(params, state_features, listwise.init_optimizer(params))
+        state_features = features.compute_features(
+            self.data, self.config, self.list_signals, rng, previous_item_features
+        )
+        return LirePlusState(self._init_params(rng, len(self.index_signals(state_features))), state_features)
 
     def _check_resources(self) -> None:
         data, config, layout = self.data, self.config, self.layout
-        neighbor_count = min(config.overlaps, data.list_count) + min(config.cofollows, data.list_count)
+        neighbor_count = sum(min(signal.neighbor_count, data.list_count) for signal in self.list_signals)
         feature_bytes = config.rank * (
             8 * data.item_count + 8 * data.list_count + 2 * data.user_count + 32 * config.rank
         )
@@ -129,13 +145,13 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
             f"on {data.list_count:,} lists and {data.item_count:,} items",
         )
 
-    def _init_params(self, rng: np.random.Generator) -> LirePlusParams:
+    def _init_params(self, rng: np.random.Generator, signal_count: int) -> LirePlusParams:
         rank, dim = self.config.rank, self.config.dim
         history_width, list_width = scoring.HISTORY_STATISTIC_COUNT, scoring.LIST_STATISTIC_COUNT
         projection = rng.normal(0, INITIAL_PROJECTION_STD, (rank, dim))
         prior_weights = np.zeros((history_width, list_width))
         prior_weights[scoring.CONSTANT_COLUMN, scoring.POPULARITY_COLUMN] = 1
-        user_gate_weights = np.zeros((len(SIGNALS), history_width))
+        user_gate_weights = np.zeros((signal_count, history_width))
         user_gate_weights[:, scoring.CONSTANT_COLUMN] = INITIAL_USER_GATE
         params = LirePlusParams(
             list_embeddings=rng.normal(0, INITIAL_EMBEDDING_STD, (self.data.list_count, dim)),
@@ -145,20 +161,19 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
             history_projection=np.zeros((history_width, dim)),
             prior_weights=prior_weights,
             user_gate_weights=user_gate_weights,
-            list_gate_weights=np.zeros((len(SIGNALS), list_width)),
+            list_gate_weights=np.zeros((signal_count, list_width)),
         )
         return jax.tree.map(lambda array: array.astype(np.float32), params)
 
     def advance(self, key: Key, state: LirePlusState) -> tuple[LirePlusState, RoundInfo]:
-        run_round = rounds.make_round_function(self.layout)
-        training_data = self.get_constants(state.features).training_data
-        optimizer = state.optimizer or listwise.init_optimizer(parallel.copy_to_host(state.params))
-        params, optimizer, log_likelihood = run_round(
-            get_key_data(key), state.params, optimizer, training_data, self.round_settings
+        run_round, settings = rounds.make_round_function(self.layout, self.compute_loss), self.round_settings
+        optimizer = state.optimizer or rounds.init_optimizer(parallel.copy_to_host(state.params))
+        (params, optimizer), loss = run_round(
+            get_key_data(key), (state.params, optimizer), self.get_training_data(state.features), settings
         )
         check_parameter_bounds({"params": params, "optimizer": optimizer})
         return dataclasses.replace(state, params=params, optimizer=optimizer), {
-            "log_likelihood": log_likelihood
+            "log_likelihood": -parallel.copy_to_host(loss)
         }
 
     def strip_optimizer_state(self, state: LirePlusState) -> LirePlusState:
@@ -171,11 +186,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         adjustable_groups = calibration.find_adjustable_groups(groups, mask, ground_truth)
         if not (self.config.calibration and len(adjustable_groups)):
             return state
-        stripped = self.strip_optimizer_state(state)
-        scorer = self.prepare_state(
-            stripped if self.accepts_device_state else parallel.copy_to_host(stripped)
-        )
-        scores = scorer.score(histories)
+        scores = self.prepare_state(parallel.copy_to_host(self.strip_optimizer_state(state))).score(histories)
         held_out = calibration.collect_scores(scores, mask, ground_truth, groups)
         offsets = calibration.choose_offsets(held_out, _get_calibration(state), adjustable_groups)
         return dataclasses.replace(state, calibration=offsets)
@@ -186,67 +197,72 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     def replace_calibration(self, state: LirePlusState, calibration: np.ndarray | None) -> LirePlusState:
         return dataclasses.replace(state, calibration=calibration)
 
-    def prepare_state(self, state: LirePlusState) -> HostScorer | DeviceScorer:
-        group_offsets = _get_group_offsets(state)
-        if isinstance(state.params.list_embeddings, np.ndarray):
-            list_inputs = features.compute_list_inputs(self.data, state.features)
-            tables = scoring.compute_list_tables(state.params, list_inputs, group_offsets)
-            return HostScorer(state.params, tables, SignalIndex(self.data, state.features, self.config))
-        constants = self.get_constants(state.features)
-        return DeviceScorer.from_params(
-            state.params, constants.list_inputs, group_offsets, constants.index, constants.get_history_cache
-        )
+    def prepare_state(self, state: LirePlusState) -> Scorer:
+        return self._build_scorer(state, features.ALL_ROWS)
 
-    def update_prepared_state(
-        self, state: LirePlusState, previous: HostScorer, lists: np.ndarray
-    ) -> HostScorer:
-        list_inputs = features.compute_list_inputs(self.data, state.features, lists)
+    def update_prepared_state(self, state: LirePlusState, previous: Scorer, lists: np.ndarray) -> Scorer:
+        scorer = self._build_scorer(state, lists)
+        return dataclasses.replace(scorer, tables=previous.tables.replace_lists(lists, scorer.tables))
+
+    def _build_scorer(self, state: LirePlusState, lists: features.Rows) -> Scorer:
+        """Returns a scorer whose tables have the rows of `lists` only."""
+        index = self.index_signals(state.features)
+        gates = scoring.make_gates(state.params, len(index))
         params = dataclasses.replace(state.params, list_embeddings=state.params.list_embeddings[lists])
-        rows = scoring.compute_list_tables(params, list_inputs, _get_group_offsets(state))
-        return HostScorer(
-            state.params,
-            previous.tables.replace_lists(lists, rows),
-            SignalIndex(self.data, state.features, self.config),
-        )
+        list_inputs = features.compute_list_inputs(self.data, state.features, lists)
+        group_offsets = np.append(_get_calibration(state), np.float32(0))  # The last group has no offset.
+        tables = scoring.compute_list_tables(params, gates, list_inputs, group_offsets)
+        return Scorer(state.params, state.features, gates, tables, index, self.signal_cache)
 
-    def score(self, state: HostScorer | DeviceScorer, histories: Histories) -> Scores:
-        return (state if histories.popularity_weight == 1 else _to_host_scorer(state)).score(histories)
+    def score(self, state: Scorer, histories: Histories) -> Scores:
+        return state.score(histories)
 
-    def explain(
-        self, state: HostScorer | DeviceScorer, history: Histories, lists: np.ndarray
-    ) -> list[list[Contribution]]:
-        return ScoreExplainer(_to_host_scorer(state), history, lists).explain_scores()
+    def explain(self, state: Scorer, history: Histories, lists: np.ndarray) -> list[list[Contribution]]:
+        return ScoreExplainer(state, history, lists).explain_scores()
 
-    def explain_history(
-        self, state: HostScorer | DeviceScorer, history: Histories, lists: np.ndarray
-    ) -> list[HistoryTerms]:
-        return ScoreExplainer(_to_host_scorer(state), history, lists).explain_history()
+    def explain_history(self, state: Scorer, history: Histories, lists: np.ndarray) -> list[HistoryTerms]:
+        return ScoreExplainer(state, history, lists).explain_history()
 
     def edited(self, state: LirePlusState, lists: np.ndarray, *, before: int) -> LirePlusState:
         list_count = self.data.list_count
-        overlaps = features.update_overlap_neighbors(
-            self.data, state.features.overlap_neighbors, lists, self.config.overlaps
-        )
-        edited_features = dataclasses.replace(
-            state.features,
-            overlap_neighbors=overlaps,
-            cofollow_neighbors=csr.resize_csr(state.features.cofollow_neighbors, list_count, list_count),
-        )
+        neighbors = dict(state.features.neighbors)
+        for signal in self.list_signals:
+            if signal.update_neighbors is None:
+                neighbors[signal.name] = csr.resize_csr(neighbors[signal.name], list_count, list_count)
+            else:
+                neighbors[signal.name] = signal.update_neighbors(
+                    self.data, neighbors[signal.name], lists, signal.neighbor_count
+                )
+        edited_features = dataclasses.replace(state.features, neighbors=neighbors)
         list_embeddings = np.pad(state.params.list_embeddings, ((0, list_count - before), (0, 0)))
         params = dataclasses.replace(state.params, list_embeddings=list_embeddings)
         return dataclasses.replace(state, params=params, features=edited_features)
 
+    def adapt_to_update(self, previous: PreviousState, new_fraction: float) -> Self:
+        step_scale = get_step_scale(new_fraction)
+        # Everything about a new list is new, so its row takes the full step.
+        step_ratios = np.where(previous.mapping.lists.is_matched, 1, 1 / step_scale).astype(np.float32)
+        # After one epoch of small steps, recall stays below a fresh model's. This rounds up to two.
+        steps = max(self.config.steps, len(self.follow_counts) // self.layout.batch_size + 1)
+        config = dataclasses.replace(self.config, step_size=self.config.step_size * step_scale, steps=steps)
+        return dataclasses.replace(self, config=config, _list_step_ratios=step_ratios[:, None])
+
+    def transfer_state(self, key: Key, previous: PreviousState) -> LirePlusState:
+        previous_features, previous_params = previous.state.features.item_features, previous.state.params
+        check_shape("an item's features", previous_features.shape[1:], (self.config.rank,))
+        no_features = np.zeros((self.data.item_count, self.config.rank), np.float32)
+        initial = self.init(key, previous.mapping.items.map_table(previous_features, no_features))
+        check_shape(
+            "the gates", previous_params.user_gate_weights.shape, initial.params.user_gate_weights.shape
+        )
+        # Only the list embeddings depend on ids, whatever the number of rows of the other parameters.
+        embeddings = transfer_arrays(
+            {"list_embeddings": initial.params.list_embeddings},
+            previous._replace(state={"list_embeddings": previous_params.list_embeddings}),
+        )
+        params = dataclasses.replace(previous_params, **embeddings)
+        return dataclasses.replace(initial, params=params, calibration=previous.state.calibration)
+
 
 def _get_calibration(state: LirePlusState) -> np.ndarray:
     return np.zeros(calibration.GROUP_COUNT, np.float32) if state.calibration is None else state.calibration
-
-
-def _get_group_offsets(state: LirePlusState) -> np.ndarray:
-    """Returns [groups + 1]. The last group has no offset."""
-    return np.append(_get_calibration(state), np.float32(0))
-
-
-def _to_host_scorer(scorer: HostScorer | DeviceScorer) -> HostScorer:
-    if isinstance(scorer, HostScorer):
-        return scorer
-    return HostScorer(*parallel.copy_to_host((scorer.params, scorer.tables)), scorer.index)

@@ -1,26 +1,26 @@
 """The listwise loss of Lire+, and the batch that it reads."""
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from listrec_jax import losses
 from listrec_jax._internal.arrays import gather_rows, multiply_matrices
+from listrec_jax._internal.hashing import derive_seeds, sample_uniform
 from listrec_jax.models.lire_plus import aggregation, scoring
-from listrec_jax.models.lire_plus.hashing import derive_seeds, sample_uniform
 from listrec_jax.models.lire_plus.layout import BatchLayout
 from listrec_jax.models.lire_plus.sampling import Candidates, MaskedUsers, Stream
-from listrec_jax.models.lire_plus.signals import Signal
 from listrec_jax.models.lire_plus.state import LirePlusParams
 from listrec_jax.models.lire_plus.training_data import TrainingData
 from listrec_jax.types import Array, Scalar
 
 CONTENT_DROPOUT_RATIO = 0.6  # The dropout rate of c_u, relative to that of w_u.
 TARGET_WEIGHT_POWER = -0.25  # Each target's weight is the number of the user's targets to this power.
+
+type Loss = Callable[..., jax.Array]
+"""A function with the signature of `losses.compute_sampled_softmax_loss`."""
 
 
 class BatchEmbeddings(NamedTuple):
@@ -41,6 +41,7 @@ class TrainingBatch(NamedTuple):
     warm_content: jax.Array  # [groups, warm candidates, rank]
     list_statistics: jax.Array  # [groups, candidates, list statistics]
     signal_values: jax.Array  # φ, [signals, groups, users, candidates]
+    has_signal: jax.Array  # [1, signals, candidates], False for a cold candidate's signals of followers
     target_weights: jax.Array  # [groups, users, candidates]
     log_correction: jax.Array  # [groups, 1, candidates]
     mask: jax.Array  # [groups, users, candidates], whether the candidate is in the user's softmax
@@ -54,7 +55,7 @@ def build_batch(
     list_embeddings: jax.Array,
     dropout_rate: Scalar,
 ) -> tuple[BatchEmbeddings, TrainingBatch]:
-    """Returns the inputs of `compute_loss` for the sampled `users` and `candidates`."""
+    """Returns the inputs of the loss for the sampled `users` and `candidates`."""
     pair_shape = candidates.is_target.shape
 
     def split_groups(array: Array) -> jax.Array:
@@ -68,7 +69,7 @@ def build_batch(
     user_items = aggregation.get_user_items(data, users)
     signal_sums = follow_sums.signal_sums
     if data.item_index is not None:
-        signal_sums = [aggregation.sum_item_signal(data.item_index, user_items, candidates), *signal_sums]
+        signal_sums = aggregation.sum_item_signals(data.item_index, user_items, candidates) + signal_sums
     history_statistics = scoring.compute_history_statistics(users.visible_counts, user_items.counts)
     rank, dim = data.list_content.shape[1], list_embeddings.shape[1]
     content_dropout = sample_dropout(Stream.CONTENT_DROPOUT, rank, CONTENT_DROPOUT_RATIO * dropout_rate)
@@ -77,6 +78,7 @@ def build_batch(
     cold_lists, warm_lists = jnp.split(candidates.lists, [layout.cold_count], axis=1)
     cold_statistics = scoring.to_cold_statistics(gather_rows(data.list_statistics, cold_lists))
     warm_statistics = gather_rows(data.list_statistics, warm_lists)
+    is_cold = jnp.arange(layout.candidate_count) < layout.cold_count
     embeddings = BatchEmbeddings(
         split_groups(follow_sums.embeddings), gather_rows(list_embeddings, warm_lists)
     )
@@ -89,44 +91,14 @@ def build_batch(
         warm_content=gather_rows(data.list_content, warm_lists),
         list_statistics=jnp.concatenate([cold_statistics, warm_statistics], axis=1),
         signal_values=jnp.log(1 + jnp.asarray(signal_sums)).reshape(len(signal_sums), *pair_shape),
+        has_signal=~(is_cold & data.needs_followers[:, None])[None],
         target_weights=candidates.is_target * split_groups(user_weights),
         log_correction=candidates.log_correction[:, None],
         mask=candidates.is_valid[:, None] & ~split_groups(follow_sums.is_context),
     )
 
 
-@jax.custom_vjp
-def sum_gated_signals(user_gates: jax.Array, list_gates: jax.Array, signal_values: jax.Array) -> jax.Array:
-    """Returns Σ_f user_gates[g, f, u] · list_gates[g, f, l] · signal_values[f, g, u, l].
-
-    `signal_values` is a constant. The derivative is explicit because the automatic one stores both gates,
-    broadcast to the shape of `signal_values`.
-    """
-    terms = (
-        user_gates[:, index, :, None] * list_gates[:, index, None, :] * signal_values[index]
-        for index in range(len(signal_values))
-    )
-    return functools.reduce(jnp.add, terms)
-
-
-def _compute_gate_gradients(inputs: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[Array, Array, None]:
-    user_gates, list_gates, signal_values = inputs
-    group_count, signal_count, user_count = user_gates.shape
-    products = (signal_values * cotangent).swapaxes(0, 1).reshape(group_count, signal_count * user_count, -1)
-    # Products with all signals' gates, masked to the block diagonal, avoid transposing `products`.
-    identity = jnp.eye(signal_count)
-    user_sums = multiply_matrices(products, list_gates.mT).reshape(*user_gates.shape, signal_count)
-    diagonal_gates = (identity[:, :, None] * user_gates[:, None]).reshape(group_count, signal_count, -1)
-    list_gradient = multiply_matrices(diagonal_gates, products)
-    return (identity[:, None] * user_sums).sum(axis=3), list_gradient, None
-
-
-sum_gated_signals.defvjp(lambda *inputs: (sum_gated_signals(*inputs), inputs), _compute_gate_gradients)
-
-
-def compute_logits(
-    params: LirePlusParams, embeddings: BatchEmbeddings, batch: TrainingBatch, signals: tuple[Signal, ...]
-) -> Array:
+def compute_logits(params: LirePlusParams, embeddings: BatchEmbeddings, batch: TrainingBatch) -> Array:
     """Returns x(u, l), as [groups, users, candidates]."""
     pooled_lists = scoring.embed_lists(params, batch.pooled_content, embeddings.pooled)
     queries = scoring.compute_queries(
@@ -137,24 +109,20 @@ def compute_logits(
     embedded_lists = jnp.concatenate([cold_lists, warm_lists], axis=1)
     list_vectors = scoring.compute_list_vectors(params, embedded_lists, batch.list_statistics)
     logits = multiply_matrices(queries, list_vectors.mT)
-    if not signals:
+    if not len(batch.signal_values):
         return logits
-
-    user_gates = scoring.compute_user_gates(params, batch.history_statistics)[:, : len(signals)]
-    list_gates = scoring.compute_list_gates(params, batch.list_statistics)[:, : len(signals)]
-    needs_followers = np.array([[signal.source == "cofollows"] for signal in signals])
-    is_cold = batch.list_statistics[:, None, :, scoring.COLD_COLUMN] > 0
-    list_gates = jnp.where(is_cold & needs_followers, 0, list_gates)
-    return logits + sum_gated_signals(user_gates, list_gates, batch.signal_values)
-
-
-def compute_loss(
-    params: LirePlusParams, embeddings: BatchEmbeddings, batch: TrainingBatch, signals: tuple[Signal, ...]
-) -> jax.Array:
-    """Returns the weighted negative log-likelihood of the targets, under a sampled softmax."""
-    logits = compute_logits(params, embeddings, batch, signals)
-    chex.assert_equal_shape([logits, batch.target_weights, batch.mask])
-    user_losses = losses.compute_sampled_softmax_loss(
-        logits, batch.target_weights, log_correction=batch.log_correction, mask=batch.mask
+    gates = scoring.make_gates(params, len(batch.signal_values))
+    return logits + gates(
+        batch.history_statistics, batch.list_statistics, batch.signal_values, batch.has_signal
     )
-    return user_losses.sum()
+
+
+def compute_batch_loss(
+    params: LirePlusParams, embeddings: BatchEmbeddings, batch: TrainingBatch, compute_loss: Loss
+) -> jax.Array:
+    """Returns the sum of `compute_loss` over the users."""
+    logits = compute_logits(params, embeddings, batch)
+    chex.assert_equal_shape([logits, batch.target_weights, batch.mask])
+    return compute_loss(
+        logits, batch.target_weights, log_correction=batch.log_correction, mask=batch.mask
+    ).sum()

@@ -9,19 +9,20 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from listrec_jax._internal import parallel
 from listrec_jax._internal.arrays import fuse_on_cpu
+from listrec_jax._internal.randomness import derive_device_seed
 from listrec_jax.models.lire_plus import aggregation, objective, sampling
 from listrec_jax.models.lire_plus.config import LirePlusConfig
-from listrec_jax.models.lire_plus.hashing import derive_seeds
 from listrec_jax.models.lire_plus.layout import BatchLayout
 from listrec_jax.models.lire_plus.ragged import add_at
 from listrec_jax.models.lire_plus.state import LirePlusParams
 from listrec_jax.models.lire_plus.training_data import TrainingData
 from listrec_jax.training import listwise
-from listrec_jax.types import Array, Scalar
+from listrec_jax.types import Array, Key, PyTree, Scalar
 
 # Step sizes, relative to that of the list embeddings.
 PROJECTION_STEP_RATIO = 0.6
@@ -30,7 +31,7 @@ GATE_STEP_RATIO = 8  # These few weights have a gradient from every user, so the
 MAX_ACCELERATOR_CELLS = 2**24  # The (user, candidate) pairs of one microbatch.
 
 type LossAndGradients = tuple[jax.Array, LirePlusParams]
-type RoundResult = tuple[LirePlusParams, listwise.OptimizerState[LirePlusParams], jax.Array]
+type RoundState = tuple[LirePlusParams, listwise.OptimizerState[LirePlusParams]]  # The average comes first.
 
 
 class RoundSettings(NamedTuple):
@@ -39,7 +40,8 @@ class RoundSettings(NamedTuple):
     step_count: int | Array
     mask_rates: sampling.MaskRates
     dropout_rate: Scalar
-    update_rule: listwise.UpdateRule[LirePlusParams]
+    step_sizes: LirePlusParams  # One value for each parameter.
+    weight_decay: Scalar  # Of the list embeddings.
 
     @classmethod
     def from_config(
@@ -66,8 +68,45 @@ class RoundSettings(NamedTuple):
             np.array(step_count, np.int32),
             sampling.MaskRates(*np.array([config.hide, config.hide_histories], np.float32)),
             np.array(config.dropout * dropout_scale, np.float32),
-            listwise.UpdateRule(step_sizes, np.array(config.decay, np.float32), table_name="list_embeddings"),
+            step_sizes,
+            np.array(config.decay, np.float32),
         )
+
+    def make_optimizer(self) -> optax.GradientTransformation:
+        """Returns AdamW with a step size for each parameter."""
+
+        def scale_directions(directions: LirePlusParams, params: LirePlusParams) -> LirePlusParams:
+            decayed = directions.list_embeddings + self.weight_decay * params.list_embeddings
+            directions = dataclasses.replace(directions, list_embeddings=decayed)
+            return jax.tree.map(
+                lambda direction, step_size: -step_size * direction, directions, self.step_sizes
+            )
+
+        return optax.chain(optax.scale_by_adam(), optax.stateless(scale_directions))
+
+
+def init_optimizer(params: LirePlusParams) -> listwise.OptimizerState[LirePlusParams]:
+    """Returns the state of `make_optimizer` before the first step, without compiling."""
+    step_count, zeros = np.zeros((), np.int32), jax.tree.map(np.zeros_like, params)
+    return listwise.OptimizerState(
+        params, step_count, (optax.ScaleByAdamState(step_count, zeros, zeros), optax.EmptyState())
+    )
+
+
+def apply_gradients(settings: RoundSettings, state: RoundState, gradients: LirePlusParams) -> RoundState:
+    """Takes one step. A list embedding without a gradient keeps its value, its moments and its average."""
+    has_gradient = (gradients.list_embeddings != 0).any(axis=1, keepdims=True)
+
+    def keep_unused_rows(updated: PyTree, previous: PyTree) -> PyTree:
+        if not isinstance(updated, LirePlusParams):
+            return updated
+        rows = jnp.where(has_gradient, updated.list_embeddings, previous.list_embeddings)
+        return dataclasses.replace(updated, list_embeddings=rows)
+
+    updated = listwise.apply_gradients(settings.make_optimizer(), *state, gradients)
+    return jax.tree.map(
+        keep_unused_rows, updated, state, is_leaf=lambda node: isinstance(node, LirePlusParams)
+    )
 
 
 def assign_microbatches(layout: BatchLayout) -> jax.Array:
@@ -86,6 +125,7 @@ def assign_microbatches(layout: BatchLayout) -> jax.Array:
 
 def compute_gradients(
     layout: BatchLayout,
+    compute_loss: objective.Loss,
     data: TrainingData,
     settings: RoundSettings,
     seed: Array,
@@ -97,7 +137,7 @@ def compute_gradients(
     list_embeddings = jnp.asarray(params.list_embeddings)
     # The loss reads the list embeddings through `BatchEmbeddings`, so their gradient is scattered below.
     dense_params = dataclasses.replace(params, list_embeddings=jnp.zeros(()))
-    differentiate_loss = jax.value_and_grad(objective.compute_loss, argnums=(0, 1))
+    differentiate_loss = jax.value_and_grad(objective.compute_batch_loss, argnums=(0, 1))
 
     def add_microbatch(totals: LossAndGradients, groups: jax.Array) -> tuple[LossAndGradients, None]:
         total_loss, total_gradients = totals
@@ -107,7 +147,7 @@ def compute_gradients(
             data, layout, users, candidates, list_embeddings, settings.dropout_rate
         )
         loss, (dense_gradients, row_gradients) = differentiate_loss(
-            dense_params, embeddings, batch, data.signals
+            dense_params, embeddings, batch, compute_loss
         )
 
         warm_lists = candidates.lists[:, layout.cold_count :]
@@ -121,24 +161,33 @@ def compute_gradients(
 
 def run_round(
     layout: BatchLayout,
-    key_data: jax.Array,
-    average: LirePlusParams,
-    optimizer: listwise.OptimizerState[LirePlusParams],
+    compute_loss: objective.Loss,
+    key: Key,
+    state: RoundState,
     data: TrainingData,
     settings: RoundSettings,
-) -> RoundResult:
-    """Inside a data-parallel step, returns the state after one round and its mean log-likelihood."""
-    seed = functools.reduce(derive_seeds, key_data, jnp.uint32(0))
-    microbatches = assign_microbatches(layout)
-    gradient_function = functools.partial(compute_gradients, layout, data, settings, seed, microbatches)
-    average, optimizer, loss = listwise.run_steps(
-        gradient_function, average, optimizer, settings.update_rule, settings.step_count
-    )
-    return average, optimizer, -loss
+) -> tuple[RoundState, jax.Array]:
+    """Inside a data-parallel step, returns the state after one round and its mean loss."""
+    seed, microbatches = derive_device_seed(key), assign_microbatches(layout)
+
+    def run_step(step: jax.Array, carry: tuple[RoundState, jax.Array]) -> tuple[RoundState, jax.Array]:
+        state, mean_loss = carry
+        loss, gradients = parallel.sum_across_devices(
+            compute_gradients(
+                layout, compute_loss, data, settings, seed, microbatches, state[1].iterate, step
+            )
+        )
+        return apply_gradients(settings, state, gradients), mean_loss + loss / settings.step_count
+
+    return lax.fori_loop(0, settings.step_count, run_step, (state, jnp.float32(0)))
 
 
 @functools.cache
-def make_round_function(layout: BatchLayout) -> Callable[..., RoundResult]:
-    """Returns `run_round` for `layout`, compiled for all devices."""
-    parallel_step = parallel.make_data_parallel_step(lambda arguments, *_: run_round(layout, *arguments))
+def make_round_function(
+    layout: BatchLayout, compute_loss: objective.Loss
+) -> Callable[..., tuple[RoundState, jax.Array]]:
+    """Returns `run_round` for its first two arguments, compiled for all devices."""
+    parallel_step = parallel.make_data_parallel_step(
+        lambda arguments, *_: run_round(layout, compute_loss, *arguments)
+    )
     return lambda *arguments: parallel_step(arguments, ())

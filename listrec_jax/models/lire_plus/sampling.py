@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from listrec_jax._internal.arrays import gather_rows
-from listrec_jax.models.lire_plus.hashing import Permutation, derive_seeds, sample_uniform
+from listrec_jax._internal.hashing import Permutation, derive_seeds, sample_uniform
 from listrec_jax.models.lire_plus.layout import BatchLayout
 from listrec_jax.models.lire_plus.ragged import expand_ranges
 from listrec_jax.models.lire_plus.training_data import ConsumedItems, Population, TrainingData

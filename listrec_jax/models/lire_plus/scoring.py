@@ -15,6 +15,7 @@ import numpy as np
 from listrec_jax._internal import arrays
 from listrec_jax._internal.arrays import multiply_matrices
 from listrec_jax.models.lire_plus.state import LirePlusParams, ListInputs
+from listrec_jax.nn import GatedSignals
 from listrec_jax.types import Array
 
 # The columns of s are a constant, a cold-start flag, the popularity, the content statistics, and a copy of
@@ -23,7 +24,6 @@ CONSTANT_COLUMN, COLD_COLUMN, POPULARITY_COLUMN, FIRST_CONTENT_COLUMN = range(4)
 CONTENT_COLUMN_COUNT = 5
 LIST_STATISTIC_COUNT = FIRST_CONTENT_COLUMN + 2 * CONTENT_COLUMN_COUNT
 HISTORY_STATISTIC_COUNT = 4
-LIST_GATE_SCALE = 0.3
 
 
 def compute_history_statistics(list_counts: Array, item_counts: Array) -> Array:
@@ -81,14 +81,9 @@ def compute_queries(
     return xp.concatenate([user_vectors * dropout_scale, history_statistics], axis=-1)
 
 
-def compute_user_gates(params: LirePlusParams, history_statistics: Array) -> Array:
-    """Returns z_u·a_f, of shape [..., signals, users]."""
-    return multiply_matrices(params.user_gate_weights, history_statistics.mT)
-
-
-def compute_list_gates(params: LirePlusParams, statistics: Array) -> Array:
-    """Returns 1 + 0.3 s_l·b_f, of shape [..., signals, lists]."""
-    return 1 + LIST_GATE_SCALE * multiply_matrices(params.list_gate_weights, statistics.mT)
+def make_gates(params: LirePlusParams, signal_count: int) -> GatedSignals:
+    """A stored run can have more rows of weights than it has signals."""
+    return GatedSignals(params.user_gate_weights[:signal_count], params.list_gate_weights[:signal_count])
 
 
 class ListTables(NamedTuple):
@@ -113,22 +108,23 @@ class ListTables(NamedTuple):
         )
 
 
-def compute_list_tables(params: LirePlusParams, lists: ListInputs, group_offsets: Array) -> ListTables:
+def compute_list_tables(
+    params: LirePlusParams, gates: GatedSignals, lists: ListInputs, group_offsets: np.ndarray
+) -> ListTables:
     """Returns the tables of all `lists`. `group_offsets` has one value for each follower group."""
-    xp = arrays.get_namespace(lists.content)
     is_cold = lists.is_cold[:, None]
     pooling_vectors = embed_lists(params, lists.content, params.list_embeddings)
-    embedded_lists = xp.where(is_cold, embed_cold_lists(params, lists.content), pooling_vectors)
-    statistics = xp.where(is_cold, to_cold_statistics(lists.statistics), lists.statistics)
+    embedded_lists = np.where(is_cold, embed_cold_lists(params, lists.content), pooling_vectors)
+    statistics = np.where(is_cold, to_cold_statistics(lists.statistics), lists.statistics)
     vectors = compute_list_vectors(params, embedded_lists, statistics)
 
-    offsets = lists.cold_offset * lists.is_cold + xp.take(group_offsets, lists.follower_groups)
+    offsets = lists.cold_offset * lists.is_cold + np.take(group_offsets, lists.follower_groups)
     # An added list has had no exposure, so its lack of followers is no evidence against it.
-    offsets = xp.where(lists.is_added, xp.maximum(offsets, 0), offsets)
-    is_constant = xp.arange(vectors.shape[1]) == pooling_vectors.shape[1] + CONSTANT_COLUMN
+    offsets = np.where(lists.is_added, np.maximum(offsets, 0), offsets)
+    is_constant = np.arange(vectors.shape[1]) == pooling_vectors.shape[1] + CONSTANT_COLUMN
     vectors = vectors + offsets[:, None] * is_constant
 
     # Popularity is all that does not depend on which items and lists a user has: z B s, the offset and z U·v.
     history_terms = multiply_matrices(embedded_lists, params.history_projection.T)
     popularity_vectors = vectors[:, -HISTORY_STATISTIC_COUNT:] + history_terms
-    return ListTables(pooling_vectors, vectors, compute_list_gates(params, statistics), popularity_vectors)
+    return ListTables(pooling_vectors, vectors, gates.compute_list_gates(statistics), popularity_vectors)

@@ -1,148 +1,96 @@
-"""The sparse signals φ of Lire+, and their computation on the host for any history.
-
-A signal is φ(u, l) = ln(1 + Σ_m scale · similarity(m, l)^power), where m runs over the items or the followed
-lists of u. The similarity of an item to a list that contains it is 1 / (lists that contain it).
-"""
-
-import dataclasses
-import functools
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+"""The signals of Lire+. Nothing else names one."""
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data.interactions import Feedback, Histories
+from listrec_jax.data.interactions import Feedback
 from listrec_jax.models.lire_plus.config import LirePlusConfig
-from listrec_jax.models.lire_plus.features import compute_follower_scale
-from listrec_jax.models.lire_plus.state import LirePlusFeatures
-from listrec_jax.types import Array
+from listrec_jax.nn import ItemSignal, ListSignal, Transform
 
-type Source = Literal["items", "overlap", "cofollows"]
-
-
-class Signal(NamedTuple):
-    source: Source
-    power: float  # A high power emphasizes the largest similarities.
-    scale: float
-
-    def transform_similarities(self, similarities: Array) -> Array:
-        """Returns `scale · similarities^power`."""
-        if self.power == 4:  # NumPy's general power is many times slower than two squares.
-            return self.scale * (similarities**2) ** 2
-        return self.scale * similarities**self.power
+MAX_LISTS_PER_ITEM = 2_000  # The overlap ignores an item in more lists; its cost is quadratic in this.
+FOLLOWER_SHRINKAGE = 3  # Added to each follower count, so that one shared follower gives a low similarity.
 
 
-ITEM_SIGNAL = Signal("items", 0.5, 4)
-SIGNALS = (
-    ITEM_SIGNAL,
-    Signal("overlap", 1, 5),
-    Signal("overlap", 4, 30),
-    Signal("cofollows", 1, 5),
-    Signal("cofollows", 2, 25),
-)
+def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal, ...]:
+    """Returns the signals that `config` enables."""
+    item_signals = [ItemSignal(compute_item_rarity)] if config.item_signal else []
+    list_signals = [
+        ListSignal(
+            "overlap",
+            find_overlap_neighbors,
+            config.overlaps,
+            (Transform(scale=5, power=1), Transform(scale=30, power=4)),
+            label="overlap with followed lists",
+            update_neighbors=update_overlap_neighbors,
+        ),
+        ListSignal(
+            "cofollows",
+            find_cofollow_neighbors,
+            config.cofollows,
+            (Transform(scale=5, power=1), Transform(scale=25, power=2)),
+            label="its followers",
+            compute_follower_scale=compute_follower_scale,
+        ),
+    ]
+    return *item_signals, *(signal for signal in list_signals if signal.neighbor_count)
 
 
-def select_signals(config: LirePlusConfig) -> tuple[Signal, ...]:
-    """Returns the signals that `config` enables. Signal f uses row f of the gate weights."""
-    is_enabled = {"items": config.item_signal, "overlap": config.overlaps, "cofollows": config.cofollows}
-    return tuple(signal for signal in SIGNALS if is_enabled[signal.source])
+def compute_item_rarity(data: Feedback) -> np.ndarray:
+    return 4 * csr.compute_inverse_power(csr.count_per_row(data.item_lists), 0.5)
 
 
-class SignalFactors(NamedTuple):
-    """A signal as φ = ln(1 + weights @ neighbors)."""
-
-    weights: csr_array  # [users, sources], with one entry for each item or each list of a history
-    neighbors: csr_array  # [sources, lists]
+def compute_follower_scale(data: Feedback) -> np.ndarray:
+    """Returns the factor of each list in the cosine similarity by followers."""
+    return csr.compute_inverse_power(csr.count_per_column(data.follows) + FOLLOWER_SHRINKAGE, 0.5)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SignalIndex:
-    """Computes the signals of histories against every list."""
+def find_cofollow_neighbors(data: Feedback, count: int) -> csr_array:
+    """Returns [lists, lists]: the `count` highest cosine similarities by followers."""
+    followers = csr.scale_entries(data.follows.T.tocsr(), rows=compute_follower_scale(data))
+    return csr.find_top_products(followers, followers, count, np.arange(data.list_count))
 
-    data: Feedback
-    features: LirePlusFeatures
-    config: LirePlusConfig
 
-    @functools.cached_property
-    def signals(self) -> tuple[Signal, ...]:
-        return select_signals(self.config)
+def find_overlap_neighbors(data: Feedback, count: int, lists: np.ndarray | None = None) -> csr_array:
+    """Returns [len(lists), trained lists]: the `count` highest cosine similarities of IDF-weighted items."""
+    lists = np.arange(data.list_count) if lists is None else lists
+    trained_items = data.trained.list_items
+    idf, is_informative = (
+        csr.compute_idf(trained_items),
+        csr.count_per_column(trained_items) <= MAX_LISTS_PER_ITEM,
+    )
 
-    @functools.cached_property
-    def item_weights(self) -> np.ndarray:
-        """[items] the term that each item adds to the item signal of the lists that contain it."""
-        similarities = csr.compute_inverse_power(csr.count_per_row(self.data.item_lists))
-        return np.asarray(ITEM_SIGNAL.transform_similarities(similarities))
+    def weight_items(list_items: csr_array) -> csr_array:
+        vectors = csr.normalize_rows(csr.scale_entries(list_items, columns=idf))
+        return csr.filter_entries(vectors, is_informative[vectors.indices])
 
-    @functools.cached_property
-    def follower_scale(self) -> np.ndarray:
-        return compute_follower_scale(self.data)
+    return csr.find_top_products(
+        weight_items(data.list_items[lists]), weight_items(trained_items), count, lists
+    )
 
-    @functools.cached_property
-    def cofollow_cutoffs(self) -> np.ndarray:
-        """[lists] just above the lowest stored co-follow similarity of a truncated row, or just above 0."""
-        neighbors = self.features.cofollow_neighbors
-        is_truncated = csr.count_per_row(neighbors) >= self.config.cofollows
-        lowest = neighbors.copy().min(axis=1, explicit=True).toarray()  # `min` sorts the entries in place.
-        return np.where(is_truncated, lowest, 0) + np.float32(1e-6)
 
-    def subtract_own_follows(
-        self, neighbors: csr_array, lists: np.ndarray, own_entries: np.ndarray
-    ) -> np.ndarray:
-        """Returns the values of `neighbors`, the co-follow rows of `lists`, as one user's signal uses them.
+def update_overlap_neighbors(data: Feedback, overlaps: csr_array, lists: np.ndarray, count: int) -> csr_array:
+    """Returns `overlaps` after the items of `lists` have changed.
 
-        The user follows both lists of each of `own_entries`. That follow is subtracted: it may be a target of
-        training, and would leak it.
-        """
-        entry_lists = lists[np.searchsorted(neighbors.indptr, own_entries, "right") - 1]
-        scale = self.follower_scale
-        similarities = neighbors.data.copy()
-        similarities[own_entries] -= scale[entry_lists] * scale[neighbors.indices[own_entries]]
-        # A similarity that falls below the cutoff was stored only because of this user.
-        similarities *= similarities > csr.repeat_per_entry(neighbors, self.cofollow_cutoffs[lists])
-        return similarities
+    An edited list finds its neighbors among the lists as they were trained, and becomes their neighbor in
+    turn. Of two edited trained lists, each keeps the similarity that it has found itself.
+    """
+    list_count, is_added = data.list_count, data.is_added
+    is_changed = np.isin(np.arange(list_count), lists)
+    has_own_row = np.pad(data.has_edited_items, (0, data.added_list_count)) | is_changed
 
-    def get_cofollow_neighbors(self, histories: Histories) -> csr_array:
-        """Returns a row of similarities for each list of each history, without that user's own follows."""
-        lists, rows = histories.lists.indices, csr.get_entry_rows(histories.lists)
-        neighbors = self.features.cofollow_neighbors[lists]
-        follows = csr.take_rows(self.data.follows, histories.get_user_indices(unknown=-1))
-        is_followed = np.zeros((len(histories) + 1, self.data.list_count), bool)
-        is_followed[csr.get_entry_rows(follows), follows.indices] = True
-        # A list that the user did not follow in the training data looks up the last row, which is empty.
-        rows = np.where(is_followed[rows, lists], rows, len(histories))
-        cells = csr.repeat_per_entry(neighbors, rows * np.int64(self.data.list_count)) + neighbors.indices
-        own_entries = np.flatnonzero(is_followed.ravel()[cells])
-        return csr.with_values(neighbors, self.subtract_own_follows(neighbors, lists, own_entries))
+    def find_reverse_entries(matrix: csr_array) -> np.ndarray:
+        """Returns [entries] whether each follows from the row of its column, which is one of `lists`."""
+        is_own = csr.repeat_per_entry(matrix, has_own_row | is_added) & ~is_added[matrix.indices]
+        return is_changed[matrix.indices] & ~is_own
 
-    def generate_factors(self, histories: Histories) -> Iterator[SignalFactors]:
-        """Yields the factors of each signal."""
-        items, lists = histories.items, histories.lists
-        if self.config.item_signal:
-            yield SignalFactors(
-                csr.with_values(items, self.item_weights[items.indices]), self.data.item_lists
-            )
-        neighbors_by_source = {}
-        if self.config.overlaps:
-            neighbors_by_source["overlap"] = self.features.overlap_neighbors[lists.indices]
-        if self.config.cofollows:
-            neighbors_by_source["cofollows"] = self.get_cofollow_neighbors(histories)
-        summation = csr.build_csr(csr.count_per_row(lists), np.arange(lists.nnz), lists.nnz)
-        for signal in self.signals:
-            if (neighbors := neighbors_by_source.get(signal.source)) is not None:
-                terms = np.asarray(signal.transform_similarities(neighbors.data))
-                yield SignalFactors(summation, csr.with_values(neighbors, terms))
-
-    def compute_signals(self, histories: Histories) -> list[csr_array]:
-        """Returns φ of each signal, as [users, lists]."""
-        sums = (weights @ neighbors for weights, neighbors in self.generate_factors(histories))
-        return [csr.with_values(total, np.log1p(total.data)) for total in sums]
-
-    def compute_source_fractions(self, history: Histories, lists: np.ndarray) -> list[np.ndarray]:
-        """Returns each signal's fractions by the items or lists of one user, as [sources, len(lists)]."""
-        fractions = []
-        for weights, neighbors in self.generate_factors(history):
-            terms = weights.data[:, None] * neighbors[weights.indices][:, lists].toarray()
-            fractions.append(terms / np.maximum(terms.sum(axis=0), 1e-30))
-        return fractions
+    is_new = lists >= overlaps.shape[0]
+    overlaps = csr.resize_csr(overlaps, list_count, list_count)
+    if not is_new.all():
+        overlaps = csr.filter_entries(overlaps, ~find_reverse_entries(overlaps))
+    neighbors = csr.resize_csr(find_overlap_neighbors(data, count, lists), len(lists), list_count)
+    old_rows = overlaps[lists]
+    new_rows = csr.concatenate_rows(neighbors, csr.filter_entries(old_rows, is_added[old_rows.indices]))
+    reverse = csr.replace_rows(csr.make_empty(list_count, list_count), lists, neighbors).T.tocsr()
+    reverse = csr.filter_entries(reverse, find_reverse_entries(reverse))
+    return csr.concatenate_rows(csr.replace_rows(overlaps, lists, new_rows), reverse)

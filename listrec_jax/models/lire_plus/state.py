@@ -1,5 +1,7 @@
 """The state of Lire+. The symbols are those of the equations in `scoring`."""
 
+from typing import Any, Self
+
 import numpy as np
 from flax import struct
 from scipy.sparse import csr_array
@@ -36,11 +38,16 @@ class LirePlusFeatures:
     """The inputs that are computed once from the training data. They are always host arrays."""
 
     item_features: np.ndarray  # [items, rank]
-    overlap_neighbors: csr_array  # [lists, lists], cosine similarity by items
-    cofollow_neighbors: csr_array  # [lists, lists], cosine similarity by followers
+    neighbors: dict[str, csr_array]  # [lists, lists] similarities, by the name of their signal
     statistics_mean: np.ndarray  # [content statistics]
     statistics_std: np.ndarray  # [content statistics]
     words: WordFeatures | None = None  # None if no list has text.
+
+    @classmethod
+    def from_earlier_fields(
+        cls, overlap_neighbors: csr_array, cofollow_neighbors: csr_array, **fields: Any
+    ) -> Self:
+        return cls(neighbors={"overlap": overlap_neighbors, "cofollows": cofollow_neighbors}, **fields)
 
 
 @struct.dataclass

@@ -10,8 +10,9 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import arrays, csr, parallel
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.models.lire_plus import features
-from listrec_jax.models.lire_plus.signals import Signal, SignalIndex, Source
-from listrec_jax.models.lire_plus.state import ListInputs
+from listrec_jax.models.lire_plus.signal_index import NeighborIndex, SignalIndex
+from listrec_jax.models.lire_plus.state import LirePlusFeatures
+from listrec_jax.nn import Transform
 from listrec_jax.types import Array
 
 MIN_ENTRY_CAPACITY = 2**20
@@ -57,22 +58,31 @@ class NeighborTable:
 
     lists: jax.Array  # [lists, width]
     similarities: jax.Array  # [lists, width]
-    leave_one_out_similarities: jax.Array | None = None  # [lists, width], for a user who follows both lists
+    leave_one_out_similarities: jax.Array | None  # [lists, width], for a user who follows both lists
+    transforms: tuple[Transform, ...] = struct.field(pytree_node=False)
 
     @classmethod
-    def from_csr(cls, neighbors: csr_array, count: int, *similarities: np.ndarray) -> Self:
-        """Returns the table of `neighbors`, with one value of `similarities` for each of its entries."""
-        max_count = max(min(count, neighbors.shape[0]), int(csr.count_per_row(neighbors).max()))
+    def from_index(cls, index: NeighborIndex) -> Self:
+        neighbors, lists = index.neighbors, np.arange(index.data.list_count)
+        max_count = max(min(index.signal.neighbor_count, len(lists)), int(csr.count_per_row(neighbors).max()))
         width = max_count + -max_count % arrays.VECTOR_WIDTH  # Such rows are gathered much faster.
-        fields = neighbors.indices.astype(np.int32), *similarities
-        return cls(*(_to_devices(csr.to_padded(neighbors, field, width, 0)) for field in fields))
+
+        def pad_rows(values: np.ndarray) -> jax.Array:
+            return _to_devices(csr.to_padded(neighbors, values, width, 0))
+
+        similarities, leave_one_out = neighbors.data, None
+        if index.follower_scale is not None:
+            similarities = index.subtract_own_follows(neighbors, lists, np.arange(0))
+            leave_one_out = pad_rows(index.subtract_own_follows(neighbors, lists, np.arange(neighbors.nnz)))
+        neighbor_lists = pad_rows(neighbors.indices.astype(np.int32))
+        return cls(neighbor_lists, pad_rows(similarities), leave_one_out, tuple(index.signal.transforms))
 
 
 @struct.dataclass
 class ItemIndex:
     """The lists that contain each item. Items with many consumers and lists form a dense matrix instead."""
 
-    weights: jax.Array  # [items], as `SignalIndex.item_weights`
+    weights: jax.Array  # [item signals, items], as `SignalIndex.item_weights`
     lists: RaggedRows  # [items], empty for a frequent item
     frequent_columns: jax.Array  # [items], the item's column in `frequent_items`, or past the last column
     frequent_items: jax.Array  # [lists, frequent items], whether the list contains the item
@@ -104,24 +114,29 @@ class TrainingData:
     items: ConsumedItems | ListedItems
     list_content: jax.Array  # [lists, rank]
     list_statistics: jax.Array  # [lists, list statistics]
-    item_index: ItemIndex | None  # None if the item signal is disabled.
-    neighbors: dict[Source, NeighborTable]  # Only the sources of enabled signals.
-    signals: tuple[Signal, ...] = struct.field(pytree_node=False)
+    item_index: ItemIndex | None  # None if there is no item signal.
+    neighbor_tables: list[NeighborTable]
+
+    @property
+    def needs_followers(self) -> np.ndarray:
+        """[signals] whether a list without followers lacks the signal."""
+        item_flags = [] if self.item_index is None else [False] * len(self.item_index.weights)
+        list_flags = [
+            table.leave_one_out_similarities is not None
+            for table in self.neighbor_tables
+            for _ in table.transforms
+        ]
+        return np.array(item_flags + list_flags, bool)
 
 
-def build_training_data(index: SignalIndex, list_inputs: ListInputs) -> TrainingData:
-    """Returns the training data for the enabled signals of `index`."""
-    data, config, item_features = index.data, index.config, index.features.item_features
+def build_training_data(index: SignalIndex, state_features: LirePlusFeatures) -> TrainingData:
+    data, item_features = index.data, state_features.item_features
+    list_inputs = features.compute_list_inputs(data, state_features)
     items: ConsumedItems | ListedItems
     if data.consumed.nnz:
         items = ConsumedItems(RaggedRows.from_csr(data.consumed), _quantize_user_content(data, item_features))
     else:
         items = ListedItems(RaggedRows.from_csr(data.list_items), _to_devices(item_features))
-    neighbors: dict[Source, NeighborTable] = {}
-    if config.overlaps:
-        neighbors["overlap"] = _build_overlap_table(index)
-    if config.cofollows:
-        neighbors["cofollows"] = _build_cofollow_table(index)
     return TrainingData(
         active_users=Population.from_counts(csr.count_per_row(data.follows)),
         followed_lists=Population.from_counts(csr.count_per_column(data.follows)),
@@ -129,9 +144,8 @@ def build_training_data(index: SignalIndex, list_inputs: ListInputs) -> Training
         items=items,
         list_content=_to_devices(list_inputs.content),
         list_statistics=_to_devices(list_inputs.statistics),
-        item_index=_build_item_index(data, index.item_weights) if config.item_signal else None,
-        neighbors=neighbors,
-        signals=index.signals,
+        item_index=_build_item_index(data, index.item_weights) if index.item_signals else None,
+        neighbor_tables=list(map(NeighborTable.from_index, index.neighbor_indexes)),
     )
 
 
@@ -144,21 +158,6 @@ def _pad_indices(indices: np.ndarray, length: int) -> jax.Array:
     padded = np.zeros(length, np.int32)
     padded[: len(indices)] = indices
     return _to_devices(padded)
-
-
-def _build_overlap_table(index: SignalIndex) -> NeighborTable:
-    neighbors = index.features.overlap_neighbors
-    return NeighborTable.from_csr(neighbors, index.config.overlaps, neighbors.data)
-
-
-def _build_cofollow_table(index: SignalIndex) -> NeighborTable:
-    neighbors, lists = index.features.cofollow_neighbors, np.arange(index.data.list_count)
-    return NeighborTable.from_csr(
-        neighbors,
-        index.config.cofollows,
-        index.subtract_own_follows(neighbors, lists, np.arange(0)),
-        index.subtract_own_follows(neighbors, lists, np.arange(neighbors.nnz)),
-    )
 
 
 def _quantize_user_content(data: Feedback, item_features: np.ndarray) -> jax.Array:

@@ -12,6 +12,8 @@ from listrec_jax.errors import ListrecError
 from listrec_jax.models.hyperparameters import SearchSpace
 from listrec_jax.models.ratings.base import fit_biases
 from listrec_jax.models.ratings.factorization import FactorConfig, FactorModel, FactorParams
+from listrec_jax.models.warm_start import PreviousState, transfer_arrays
+from listrec_jax.types import Key
 
 PERIOD_L2 = 25.0
 
@@ -81,3 +83,9 @@ class AlsRatings(FactorModel[AlsRatingsConfig]):
         if (biases := state.side_terms) is None:
             return super().get_latest_biases(state)
         return state.user_biases + biases.user_biases[:, -1], state.item_biases + biases.item_biases[:, -1]
+
+    def transfer_state(self, key: Key, previous: PreviousState) -> FactorParams:
+        """Each round fits the biases by period again, for periods that move with the data."""
+        return transfer_arrays(
+            self.init(key), previous._replace(state=previous.state.replace(side_terms=None))
+        )

@@ -1,11 +1,11 @@
 """The FastAPI application: each endpoint validates its body and calls one method of `Recommender`."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 import fastapi
-import pandas as pd
+import numpy as np
 import prometheus_client
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
@@ -24,6 +24,7 @@ from listrec_jax.serving.http.middleware import MonitoringMiddleware, TokenMiddl
 from listrec_jax.serving.http.reloading import Reloader
 from listrec_jax.serving.http.responses import Results, make_error_response
 from listrec_jax.serving.recommender import Recommender
+from listrec_jax.serving.request import ListsForItemRequest, Request, SimilarListsRequest
 from listrec_jax.serving.results import ResultTable
 from listrec_jax.storage.log_store import LogError
 
@@ -75,7 +76,7 @@ def create_app(
         },
         telemetry={"tracing": False, "metrics": False, "logs": False},  # Its logs can hold request data.
     )
-    _add_query_routes(app, recommender, reloader)
+    _add_query_routes(app, recommender)
     _add_edit_routes(app, recommender)
     _add_monitoring_routes(app, recommender, metrics)
     app.add_middleware(RequestBodyLimitMiddleware, bodies.MAX_BODY_BYTES)
@@ -88,35 +89,36 @@ def create_app(
     return app
 
 
-def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender, reloader: Reloader) -> None:
+def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
     query_kind = TASKS[recommender.task].query  # A live directory keeps its task.
 
     @app.post("/v1/recommend", response_model=Results[responses.Recommendation])
     async def recommend(body: bodies.RecommendBody) -> fastapi.Response:
         """Returns the best lists or items for each user, or the best items for each list."""
-        user_count = body.count_named_queries(query_kind)
-        if body.all_users or body.all_lists:
-            user_count = len((await run_in_threadpool(recommender._get_snapshot)).catalog.public_users)
-        body.check_size(user_count, f"{query_kind}s")
-        is_small = user_count == 1 and not body.variety and reloader.is_ready
-        return await _run_query(recommender._build_recommendations, body, is_small=is_small)
+        request = Request(**body.get_arguments())
+        user_count = bodies.count_named_queries(request, query_kind)
+        if request.all_users or request.all_lists:
+            user_count = await run_in_threadpool(lambda: len(recommender.query_ids))
+        bodies.check_recommend_size(request, user_count, f"{query_kind}s")
+        return await _run_query(recommender, request, is_small=user_count == 1 and not request.variety)
 
     @app.post("/v1/similar_lists", response_model=Results[responses.SimilarList])
     async def similar_lists(body: bodies.SimilarListsBody) -> fastapi.Response:
         """Returns the lists most similar to each given list."""
-        list_count = bodies.count_ids(body.list_id)
-        if body.all_lists:
-            list_count = int(
-                (await run_in_threadpool(recommender._get_snapshot)).context.candidate_mask.sum()
+        request = SimilarListsRequest(**body.get_arguments())
+        list_count = bodies.count_ids(request.list_id)
+        if request.all_lists:
+            list_count = await run_in_threadpool(
+                lambda: int(np.sum(recommender.lists.get("recommendable", 0)))
             )
-        body.check_size(list_count, "lists")
+        bodies.check_size(request, list_count, "lists")
         # The first call after each change of the lists builds an index.
-        return await _run_query(recommender.similar_lists, body, is_small=False)
+        return await _run_query(recommender, request, is_small=False)
 
     @app.post("/v1/lists_for_item", response_model=Results[responses.ListResult])
     async def lists_for_item(body: bodies.ListsForItemBody) -> fastapi.Response:
         """Returns the best lists that contain an item."""
-        return await _run_query(recommender.lists_for_item, body, is_small=reloader.is_ready)
+        return await _run_query(recommender, ListsForItemRequest(**body.get_arguments()), is_small=True)
 
     @app.post("/v1/predict", response_model=Results[responses.Rating])
     def predict(body: bodies.PredictBody) -> fastapi.Response:
@@ -127,16 +129,14 @@ def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender, reloader: 
 
 
 async def _run_query(
-    method: Callable[..., pd.DataFrame | ResultTable], body: bodies.QueryBody, *, is_small: bool
+    recommender: Recommender, request: Request | SimilarListsRequest | ListsForItemRequest, *, is_small: bool
 ) -> fastapi.Response:
     """Runs a small query on the event loop, which saves two thread switches."""
 
     def compute_response() -> fastapi.Response:
-        result = method(**body.get_arguments())
-        table = result if isinstance(result, ResultTable) else ResultTable.from_frame(result)
-        return responses.make_results_response(table)
+        return responses.make_results_response(recommender.answer_request(request))
 
-    if is_small and body.k <= _MAX_INLINE_K:
+    if is_small and request.k <= _MAX_INLINE_K and recommender.is_warm:
         return compute_response()
     return await run_in_threadpool(compute_response)
 
@@ -169,7 +169,7 @@ def _add_monitoring_routes(app: fastapi.FastAPI, recommender: Recommender, metri
     @app.get("/healthz")
     def get_health() -> responses.Health:
         """Succeeds if this worker can answer requests."""
-        recommender._get_snapshot()  # Raises if the edits cannot be read.
+        recommender.warm_up()  # Raises if the edits cannot be read.
         return responses.Health(status="ok", model=recommender.metrics["model"], version=recommender.version)
 
     @app.get("/metrics", response_class=fastapi.responses.PlainTextResponse)

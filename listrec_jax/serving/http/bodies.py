@@ -1,11 +1,14 @@
 """The bodies of requests, and their limits. Each field is the `Recommender` argument of the same name."""
 
+import dataclasses
+import typing
 from typing import Annotated, Any, Self
 
 import pydantic
 
 from listrec_jax._internal.logs import logger
 from listrec_jax.errors import ListrecError
+from listrec_jax.serving.request import ListsForItemRequest, Request, ResultFilter, SimilarListsRequest
 from listrec_jax.serving.request_ids import MAX_ID_LENGTH
 
 MAX_BODY_BYTES = 2**20
@@ -23,6 +26,8 @@ type PerUserIds = Ids | dict[IdText, Ids | None] | None
 type PerUserWeight = float | dict[str, float | None] | None
 type AttributeValue = str | bool | int | float | None
 type AttributeValues = AttributeValue | Annotated[list[AttributeValue], pydantic.FailFast()]
+type Where = dict[str, AttributeValues] | None
+type MaxPer = dict[str, int] | None
 
 
 def _check_path_encoding(text: str) -> str:
@@ -45,80 +50,61 @@ class Body(pydantic.BaseModel):
         return {name: getattr(self, name) for name in self.model_fields_set}
 
 
-class QueryBody(Body):
-    k: int = pydantic.Field(10, ge=1, le=MAX_K)
-    where: dict[str, AttributeValues] | None = None
-    max_per: dict[str, int] | None = None
-
-    def check_size(self, query_count: int, noun: str) -> None:
-        """Raises `ListrecError` if `query_count` users or lists exceed the limits."""
-        if query_count > MAX_QUERY_COUNT:
-            raise ListrecError(f"a request can have at most {MAX_QUERY_COUNT} {noun}, got {query_count}")
-        if query_count * self.k > MAX_RESULT_COUNT:
-            raise ListrecError(
-                f"the number of {noun} times `k` must be at most {MAX_RESULT_COUNT}, "
-                f"got {query_count} × {self.k}"
-            )
+def _derive_body(name: str, request_class: type[ResultFilter]) -> type[Body]:
+    """Returns a body with the fields of `request_class`, whose annotations take the JSON types above."""
+    hints = typing.get_type_hints(request_class, localns=globals())
+    fields: dict[str, Any] = {}
+    for field in dataclasses.fields(request_class):
+        default = ... if field.default is dataclasses.MISSING else field.default
+        limits: dict[str, Any] = {"ge": 1, "le": MAX_K} if field.name == "k" else {}
+        fields[field.name] = hints[field.name], pydantic.Field(default, **field.metadata, **limits)
+    return pydantic.create_model(name, __base__=Body, **fields)
 
 
-class RecommendBody(QueryBody):
-    """The arguments of `Recommender.recommend`."""
-
-    users: Ids | None = None
-    all_users: bool = False
-    all_lists: bool = False
-    items: PerUserIds = None
-    lists: PerUserIds = None
-    allow: PerUserIds = None
-    block: PerUserIds = None
-    include_seen: bool = False
-    fallback: bool = False
-    explain: bool = False
-    variety: float = 0.0
-    popularity_weight: float = 1.0
-    novelty: PerUserWeight = None
-    diversity: PerUserWeight = None
-
-    def check_size(self, query_count: int, noun: str) -> None:
-        super().check_size(query_count, noun)
-        histories = (self.items,) if noun == "lists" else (self.items, self.lists)
-        shared_count = sum(len(history) for history in histories if isinstance(history, list))
-        if query_count * shared_count > MAX_SHARED_ID_COUNT:
-            raise ListrecError(
-                f"the number of users times the ids in `items` and `lists` must be at most "
-                f"{MAX_SHARED_ID_COUNT}, got {query_count} × {shared_count}"
-            )
-        if self.variety and (self.k > MAX_VARIETY_K or query_count * self.k > MAX_VARIETY_RESULT_COUNT):
-            raise ListrecError(
-                f"with `variety`, `k` must be at most {MAX_VARIETY_K}, and the number of users times `k` "
-                f"at most {MAX_VARIETY_RESULT_COUNT}, got {query_count} × {self.k}"
-            )
-
-    def count_named_queries(self, kind: str) -> int:
-        """Returns the number of users or, if that is the `kind` of a query, of lists."""
-        query_ids = self.users if kind == "user" else self.lists
-        if query_ids is not None and not isinstance(query_ids, dict):
-            return count_ids(query_ids)
-        keyed_histories = [history for history in (self.items, self.lists) if isinstance(history, dict)]
-        return len(set().union(*keyed_histories)) or 1
+if typing.TYPE_CHECKING:
+    type RecommendBody = Body
+    type SimilarListsBody = Body
+    type ListsForItemBody = Body
+else:
+    RecommendBody = _derive_body("RecommendBody", Request)
+    SimilarListsBody = _derive_body("SimilarListsBody", SimilarListsRequest)
+    ListsForItemBody = _derive_body("ListsForItemBody", ListsForItemRequest)
 
 
-class SimilarListsBody(QueryBody):
-    """The arguments of `Recommender.similar_lists`."""
+def check_size(request: ResultFilter, query_count: int, noun: str) -> None:
+    """Raises `ListrecError` if `query_count` users or lists exceed the limits."""
+    if query_count > MAX_QUERY_COUNT:
+        raise ListrecError(f"a request can have at most {MAX_QUERY_COUNT} {noun}, got {query_count}")
+    if query_count * request.k > MAX_RESULT_COUNT:
+        raise ListrecError(
+            f"the number of {noun} times `k` must be at most {MAX_RESULT_COUNT}, "
+            f"got {query_count} × {request.k}"
+        )
 
-    list_id: Ids | None = None
-    all_lists: bool = False
-    allow: Ids | None = None
-    block: Ids | None = None
+
+def check_recommend_size(request: Request, query_count: int, noun: str) -> None:
+    check_size(request, query_count, noun)
+    histories = (request.items,) if noun == "lists" else (request.items, request.lists)
+    shared_count = sum(len(history) for history in histories if isinstance(history, list))
+    if query_count * shared_count > MAX_SHARED_ID_COUNT:
+        raise ListrecError(
+            f"the number of users times the ids in `items` and `lists` must be at most "
+            f"{MAX_SHARED_ID_COUNT}, got {query_count} × {shared_count}"
+        )
+    if request.variety and (request.k > MAX_VARIETY_K or query_count * request.k > MAX_VARIETY_RESULT_COUNT):
+        raise ListrecError(
+            f"with `variety`, `k` must be at most {MAX_VARIETY_K}, and the number of users times `k` "
+            f"at most {MAX_VARIETY_RESULT_COUNT}, got {query_count} × {request.k}"
+        )
 
 
-class ListsForItemBody(QueryBody):
-    """The arguments of `Recommender.lists_for_item`."""
-
-    item_id: Id
-    allow: Ids | None = None
-    block: Ids | None = None
-    popularity_weight: float = 1.0
+def count_named_queries(request: Request, kind: str) -> int:
+    """Returns the number of users or, if that is the `kind` of a query, of lists."""
+    query_ids = request.users if kind == "user" else request.lists
+    if query_ids is not None and not isinstance(query_ids, dict):
+        return count_ids(query_ids)
+    keyed_histories = [history for history in (request.items, request.lists) if isinstance(history, dict)]
+    return len(set().union(*keyed_histories)) or 1
 
 
 class Pair(Body):
@@ -175,5 +161,5 @@ class ListBody(Body):
         return {argument: {list_id: value} for argument, value in values.items() if value is not None}
 
 
-def count_ids(ids: Ids | None) -> int:
+def count_ids(ids: object) -> int:
     return len(ids) if isinstance(ids, list) else 1

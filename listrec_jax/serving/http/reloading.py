@@ -4,13 +4,11 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from listrec_jax._internal.logs import logger
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.http.metrics import Metrics
 from listrec_jax.serving.recommender import Recommender
-from listrec_jax.serving.snapshot import Snapshot
 from listrec_jax.storage.live_directory import LiveDirectory
 
 POLL_SECONDS = 0.25
@@ -24,14 +22,7 @@ class Reloader:
         self._recommender = recommender
         self._metrics = metrics
         self._failure: tuple[int | None, float] | None = None  # The version, and when to retry it.
-        self._warm_snapshot: Snapshot | None = None
         self._warm_up()
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether a request now has to apply no edit and to build no index."""
-        follower = self._recommender._follower
-        return follower.is_current and follower.snapshot is self._warm_snapshot
 
     @contextlib.contextmanager
     def run_in_background(self) -> Iterator[None]:
@@ -65,16 +56,5 @@ class Reloader:
             logger.error("still serving version %s: %s", self._recommender.version, error)
 
     def _warm_up(self) -> None:
-        """Applies new edits, and builds the indexes that the next request would otherwise wait for."""
-        recommender = self._recommender
-        self._metrics.model_version.set(recommender.version or 0)
-        if (snapshot := recommender._get_snapshot()) is self._warm_snapshot:
-            return
-        catalog = snapshot.catalog
-        query_ids = catalog.users.ids.take(catalog.public_users[:1]).to_pylist()
-        request: dict[str, Any] = {f"{catalog.task.query}s": query_ids}
-        try:
-            recommender.recommend(**request, fallback=True)
-        except Exception as error:  # A plugin's model can raise anything.
-            logger.error("warming up version %s failed with %s", recommender.version, type(error).__name__)
-        self._warm_snapshot = snapshot
+        self._metrics.model_version.set(self._recommender.version or 0)
+        self._recommender.warm_up()

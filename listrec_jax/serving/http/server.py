@@ -64,6 +64,7 @@ def serve(
         plugins: Python files that register a model. Each worker executes them.
     """
     _check_arguments(port, workers, keep_alive)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
     options = _UVICORN_OPTIONS | {"workers": workers, "timeout_keep_alive": keep_alive}
     family, socket_type, protocol, _, address = _resolve_address(host, port)
     policy = AccessPolicy.from_address(str(address[0]), os.environ.get(TOKEN_VARIABLE))

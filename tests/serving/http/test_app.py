@@ -273,7 +273,7 @@ def test_logs_and_metrics_hold_no_request_data(run, client, caplog, monkeypatch)
     client.post("/v1/recommend", json={"users": history})
     client.delete(f"/v1/lists/{history}", headers=AUTHORIZED)
     client.get(f"/{history}")
-    monkeypatch.setattr(run, "_build_recommendations", lambda items: {}[items])
+    monkeypatch.setattr(run, "answer_request", lambda request: {}[request.items])
     assert client.post("/v1/recommend", json={"items": history}).json() == {"detail": "internal error"}
     text = client.get("/metrics").text
     product_log = " ".join(record.getMessage() for record in caplog.records if record.name == "listrec")
@@ -360,9 +360,9 @@ def test_tasks_on_items_warm_up_and_take_restrictions_of_lists(tmp_path, caplog,
         "user_items": {"user_id": ["ann", "bob"], "item_id": [*"xy"], "rating": 3},
     }
     run = support.train_run("list_knn", listrec.from_frames(**tables), tmp_path, task=task)
-    with mock.patch.object(run, "recommend", wraps=run.recommend) as recommend:
+    with mock.patch.object(run, "answer_request", wraps=run.answer_request) as answer_request:
         client = make_client(run)
-    assert recommend.call_count == 1 and "warming up" not in caplog.text
+    assert answer_request.called and run.is_warm and "warming up" not in caplog.text
     assert client.put("/v1/lists/a", json={"recommendable": False}, headers=AUTHORIZED).status_code == 204
     assert client.delete("/v1/lists/b", headers=AUTHORIZED).status_code == 204
     assert run.lists.is_private.all()

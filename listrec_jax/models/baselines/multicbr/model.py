@@ -14,7 +14,7 @@ from listrec_jax._internal.resources import check_memory, check_size_limit
 from listrec_jax._internal.schema import Setting
 from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import ListrecError
-from listrec_jax.models.base import Contribution, RoundInfo, make_term
+from listrec_jax.models.base import RoundInfo
 from listrec_jax.models.baselines.graph import compute_edge_weights
 from listrec_jax.models.baselines.multicbr.training import (
     LossSettings,
@@ -37,6 +37,7 @@ from listrec_jax.models.embedding import (
     VectorTerm,
     init_embeddings,
 )
+from listrec_jax.models.explanations import Contribution, make_term
 from listrec_jax.models.hyperparameters import EpochCount, SearchSpace, StepSize
 from listrec_jax.models.pairwise import run_round
 from listrec_jax.training import TripleSampler

@@ -1,6 +1,7 @@
 """Encodes the ids of a request as histories and a mask."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 from collections import Counter
@@ -13,58 +14,40 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
+from listrec_jax.data import sequences
 from listrec_jax.data.dataset import Catalog, Vocabulary
 from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Histories
-from listrec_jax.data.tasks import PREDICT_RATINGS, Task
+from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError
 from listrec_jax.retrieval.caps import Cap
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.serving import filters, request_ids
-from listrec_jax.serving.filters import MaxPer, Where
-from listrec_jax.serving.request_ids import ById, Ids
-
-type PerUserIds = Ids | ById[Ids] | None
-"""Ids for every user in the request, or by user id."""
-
-type PerUserWeight = float | ById[float] | None
+from listrec_jax.serving.request import ById, PerUserIds, PerUserWeight, Request
 
 ANONYMOUS_USER_ID = "(new)"
 MAX_POPULARITY_WEIGHT = 100
 
 
-class Request(NamedTuple):
-    """The arguments of `Recommender.recommend` that select users, histories and candidates."""
-
-    users: Ids | None = None
-    all_users: bool = False
-    items: PerUserIds = None
-    lists: PerUserIds = None
-    allow: PerUserIds = None
-    block: PerUserIds = None
-    include_seen: bool = False
-    fallback: bool = False
-    novelty: PerUserWeight = None
-    diversity: PerUserWeight = None
-    popularity_weight: float = 1.0
-    where: Where = None
-    max_per: MaxPer = None
-    all_lists: bool = False
-
-    def map_to_roles(self, task: Task) -> "Request":
-        """Returns the request with its ids in the roles that `task` gives to users, lists and items."""
-        if task.query == "user" and self.all_lists:
-            raise ListrecError(
-                f"`all_lists` applies to the task complete_lists, but this run has {task.name}"
-            )
-        if task is PREDICT_RATINGS and (self.items is not None or self.lists is not None):
-            raise ListrecError(f"a run of {task.name} reads only ratings, so it takes no `items` or `lists`")
-        if task.query == "user":
-            return self._replace(items=self.lists, lists=self.items) if task.target == "item" else self
-        if self.users is not None or self.all_users or request_ids.is_keyed(self.lists):
-            raise ListrecError(
-                f"a run of {task.name} answers for lists: pass ids as `lists`, or `all_lists`, or `items`"
-            )
-        return self._replace(users=self.lists, all_users=self.all_lists, items=None, lists=self.items)
+def _map_to_roles(request: Request, task: Task) -> Request:
+    """Returns `request` with its ids in the roles that `task` gives to users, lists and items."""
+    if task.query == "user" and request.all_lists:
+        raise ListrecError(f"`all_lists` applies to the task complete_lists, but this run has {task.name}")
+    if task.query == "list" and (
+        request.users is not None or request.all_users or request_ids.is_keyed(request.lists)
+    ):
+        raise ListrecError(
+            f"a run of {task.name} answers for lists: pass ids as `lists`, or `all_lists`, or `items`"
+        )
+    if task.has_ratings and (request.items is not None or request.lists is not None):
+        raise ListrecError(f"a run of {task.name} reads only ratings, so it takes no `items` or `lists`")
+    ids_by_kind = {"user": request.users, "list": request.lists, "item": request.items}
+    return dataclasses.replace(
+        request,
+        users=ids_by_kind.pop(task.query),
+        all_users=request.all_users or request.all_lists,
+        lists=ids_by_kind.pop(task.target),
+        items=ids_by_kind.get(task.feature),
+    )
 
 
 class EncodedRequest(NamedTuple):
@@ -82,6 +65,8 @@ class RequestContext:
     catalog: Catalog
     user_items: csr_array  # [users, items]
     user_lists: csr_array  # [users, lists] followed or owned
+    item_order: csr_array | None  # [trained users, items] see `sequences.apply_order`
+    list_order: csr_array | None  # [trained users, lists]
     hidden_lists: csr_array  # [users, lists] owned or disliked, so hidden even with `include_seen`
     has_trained_embedding: np.ndarray  # [users]
     training_indices: np.ndarray  # [users] UNKNOWN_USER_INDEX for an owner whom an edit added
@@ -102,7 +87,7 @@ class _UserIds(NamedTuple):
 
     matrix: csr_array  # [n, vocabulary]
     has_key: np.ndarray  # [n] whether a per-user argument has an entry for the user
-    last_indices: np.ndarray  # [n] the last known id, or −1
+    order: csr_array  # The ids as they were given, as an ordered matrix without times.
 
 
 class RequestEncoder:
@@ -112,7 +97,7 @@ class RequestEncoder:
         self._context = context
         self._catalog = context.catalog
         self._task = context.catalog.task
-        self._request = request.map_to_roles(self._task)
+        self._request = _map_to_roles(request, self._task)
         self._skipped_counts = Counter[str]()
         self._users = self._select_users()
 
@@ -158,23 +143,36 @@ class RequestEncoder:
         is_known = indices != UNKNOWN_USER_INDEX
         has_trained_embedding = context.has_trained_embedding[indices] & is_known
         is_identified = is_known.copy()
-        matrices, last_lists = [], None
-        for argument, value, stored, vocabulary in (
-            (f"{self._task.feature}s", self._request.items, context.user_items, self._catalog.items),
-            (f"{self._task.target}s", self._request.lists, context.user_lists, self._catalog.lists),
+        training_indices = np.where(is_known, context.training_indices[indices], UNKNOWN_USER_INDEX)
+        matrices, orders = [], []
+        for kind, value, stored, stored_order, vocabulary in (
+            (
+                self._task.feature,
+                self._request.items,
+                context.user_items,
+                context.item_order,
+                self._catalog.items,
+            ),
+            (
+                self._task.target,
+                self._request.lists,
+                context.user_lists,
+                context.list_order,
+                self._catalog.lists,
+            ),
         ):
             history = csr.take_rows(stored, indices)
+            order = sequences.take_order_rows(stored_order, training_indices)
             if value is not None:
-                added = self._encode_ids(value, vocabulary, argument)
+                added = self._encode_ids(value, vocabulary, f"{kind}s")
                 merged = csr.to_binary(history + added.matrix)
                 has_trained_embedding &= csr.count_per_row(merged) == csr.count_per_row(history)
                 is_identified |= added.has_key
-                history = merged
-                last_lists = added.last_indices if vocabulary is self._catalog.lists else None
+                history, order = merged, sequences.continue_order(order, added.order)
             matrices.append(history)
+            orders.append(order)
         self._check_users_identified(is_identified)
         items, lists = matrices
-        training_indices = np.where(is_known, context.training_indices[indices], UNKNOWN_USER_INDEX)
         popularity_weight = _check_popularity_weight(self._request.popularity_weight)
         return Histories(
             training_indices,
@@ -183,7 +181,7 @@ class RequestEncoder:
             has_trained_embedding,
             self._encode_objectives(),
             popularity_weight,
-            last_lists,
+            *orders,
         )
 
     def _check_users_identified(self, is_identified: np.ndarray) -> None:
@@ -227,16 +225,15 @@ class RequestEncoder:
         has_key = np.zeros(user_count, bool)
         if not request_ids.is_keyed(value):
             indices = self._find_indices(value, vocabulary, argument)
-            columns = sorted(set(indices))
-            row_lengths = np.full(user_count, len(columns))
-            matrix = csr.build_csr(row_lengths, np.tile(columns, user_count), len(vocabulary))
-            return _UserIds(matrix, has_key, np.full(user_count, indices[-1] if indices else -1))
-        rows: list[list[int]] = [[]] * user_count
-        for row, ids in self._match_user_keys(value, argument).items():
-            rows[row] = self._find_indices(ids, vocabulary, argument)
-            has_key[row] = True
-        last_indices = np.array([row[-1] if row else -1 for row in rows], int)
-        return _UserIds(csr.from_rows(rows, len(vocabulary)), has_key, last_indices)
+            counts, columns = np.full(user_count, len(indices)), np.tile(indices, user_count)
+        else:
+            rows: list[list[int]] = [[]] * user_count
+            for row, ids in self._match_user_keys(value, argument).items():
+                rows[row] = self._find_indices(ids, vocabulary, argument)
+                has_key[row] = True
+            counts, columns = np.fromiter(map(len, rows), int), np.fromiter(itertools.chain(*rows), int)
+        order = csr.build_csr(counts, columns, len(vocabulary), np.full(len(columns), np.nan))
+        return _UserIds(csr.to_binary(order).sorted_indices(), has_key, order)
 
     def _find_indices(self, ids: object, vocabulary: Vocabulary, argument: str) -> list[int]:
         if isinstance(ids, Mapping):
@@ -245,7 +242,7 @@ class RequestEncoder:
         if unknown_ids and argument == "block":
             request_ids.check_spelling(vocabulary, unknown_ids, argument)
         self._skipped_counts[argument] += len(unknown_ids)
-        return indices
+        return list(dict.fromkeys(reversed(indices)))[::-1]  # A repeated id has its last position.
 
     def _match_user_keys[Value](self, mapping: ById[Value], argument: str) -> dict[int, Value]:
         """Returns a per-user argument's values by row, without other users' values and missing values."""

@@ -1,7 +1,5 @@
 """Converts the format 1 state of Lire+."""
 
-from collections.abc import Callable
-
 import jax
 import numpy as np
 import optax
@@ -24,9 +22,9 @@ def _convert_params(state: dict[str, PyTree], slot: str) -> LirePlusParams:
     )
 
 
-def convert_lire_plus_state(state: dict[str, PyTree]) -> LirePlusState:
+def convert_format_1_state(state: dict[str, PyTree]) -> LirePlusState:
     """Returns the typed form of a finished or mid-training format 1 `state`."""
-    features = LirePlusFeatures(
+    features = LirePlusFeatures.from_earlier_fields(
         item_features=state["features"],
         overlap_neighbors=state["overlaps"],
         cofollow_neighbors=state["cofollows"],
@@ -38,8 +36,5 @@ def convert_lire_plus_state(state: dict[str, PyTree]) -> LirePlusState:
         # Format 1 averaged gradients of the log-likelihood, which is the negative loss.
         first_moments = jax.tree.map(np.negative, _convert_params(state, "mu"))
         adam = optax.ScaleByAdamState(state["steps"], first_moments, _convert_params(state, "nu"))
-        optimizer = OptimizerState(_convert_params(state, "value"), adam)
+        optimizer = OptimizerState.from_earlier_fields(_convert_params(state, "value"), adam)
     return LirePlusState(_convert_params(state, "average"), features, optimizer)
-
-
-STATE_CONVERTERS: dict[str, Callable[[dict[str, PyTree]], PyTree]] = {"lire_plus": convert_lire_plus_state}

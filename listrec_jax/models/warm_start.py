@@ -1,4 +1,4 @@
-"""The two generic functions of a warm start, with defaults that suit a state made of embedding tables."""
+"""Takes arrays from the state of an earlier run, whose users, lists and items have other indices."""
 
 import functools
 import math
@@ -25,23 +25,23 @@ class IncompatibleStateError(Exception):
 
 
 class PreviousState(NamedTuple):
+    """What a warm start takes from the run of `train.init_from`."""
+
     state: PyTree  # On the host, without optimizer state.
     mapping: CatalogMapping  # From its indices to those of the model's data.
     data: Feedback  # What it was trained on.
-    # [lists, lists] for each new list, weights over the earlier ones, from `weight_similar_lists`
-    list_weights: csr_array | None = None
+    list_weights: csr_array | None = None  # [lists, lists] for each new list, weights over the earlier ones
 
 
 @functools.singledispatch
 def transfer_state(model: Model, key: Key, previous: PreviousState) -> PyTree:
-    """Returns the state before the first round of an update. `register` adds a model's own transfer."""
+    """Returns the state before the first round of an update.
+
+    It is the result of a function given to `register`, of the model's own method, or of `transfer_arrays`.
+    """
+    if hasattr(model, "transfer_state"):
+        return model.transfer_state(key, previous)
     return transfer_arrays(model.init(key), previous)
-
-
-@functools.singledispatch
-def adapt_model(model: Model, new_fraction: float, previous: PreviousState) -> Model:
-    """Returns `model` with the hyperparameters for an update in which `new_fraction` of the pairs are new."""
-    return model
 
 
 def get_step_scale(new_fraction: float) -> float:
@@ -56,12 +56,9 @@ def weight_similar_lists(data: Feedback, is_new: np.ndarray) -> csr_array:
     """
     follower_counts = csr.count_per_column(data.follows)
     followers = csr.normalize_rows(data.list_followers)
-    postings = csr.filter_entries(followers, csr.repeat_per_entry(followers, ~is_new)).T.tocsr()
+    earlier = csr.filter_entries(followers, csr.repeat_per_entry(followers, ~is_new))
     queries = csr.filter_entries(followers, csr.repeat_per_entry(followers, is_new))
-    nearest = csr.build_in_blocks(
-        lambda block: csr.select_top_per_row(queries[block] @ postings, NEIGHBOR_COUNT),
-        csr.to_binary(queries) @ csr.count_per_row(postings),
-    )
+    nearest = csr.find_top_products(queries, earlier, NEIGHBOR_COUNT)
     weights = csr.with_values(nearest, nearest.data**SIMILARITY_EXPONENT)
     confidence = follower_counts / (follower_counts + PRIOR_FOLLOWER_COUNT)
     return csr.scale_entries(weights, rows=confidence / np.maximum(weights.sum(axis=1), csr.MIN_NORM))

@@ -1,0 +1,118 @@
+"""Computes the declared signals on the host, for any history."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from listrec_jax._internal import csr
+from listrec_jax.data.interactions import Feedback, Histories
+from listrec_jax.nn import ItemSignal, ListSignal
+
+
+class SignalFactors(NamedTuple):
+    """A signal as φ = ln(1 + weights @ neighbors)."""
+
+    label: str | None  # Of its term on the list side. The terms of an item signal belong to the items.
+    weights: csr_array  # [users, sources], with one entry for each item or each list of a history
+    neighbors: csr_array  # [sources, lists]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NeighborIndex:
+    """A `ListSignal` with its stored neighbors."""
+
+    data: Feedback
+    signal: ListSignal
+    neighbors: csr_array
+
+    @functools.cached_property
+    def follower_scale(self) -> np.ndarray | None:
+        compute_scale = self.signal.compute_follower_scale
+        return None if compute_scale is None else compute_scale(self.data)
+
+    @functools.cached_property
+    def cutoffs(self) -> np.ndarray:
+        """[lists] just above the lowest stored similarity of a truncated row, or just above 0."""
+        is_truncated = csr.count_per_row(self.neighbors) >= self.signal.neighbor_count
+        lowest = (
+            self.neighbors.copy().min(axis=1, explicit=True).toarray()
+        )  # `min` sorts the entries in place.
+        return np.where(is_truncated, lowest, 0) + np.float32(1e-6)
+
+    def subtract_own_follows(self, rows: csr_array, lists: np.ndarray, own_entries: np.ndarray) -> np.ndarray:
+        """Returns the values of `rows`, the neighbors of `lists`, for a user who follows `own_entries`."""
+        scale = self.follower_scale
+        assert scale is not None
+        entry_lists = lists[np.searchsorted(rows.indptr, own_entries, "right") - 1]
+        similarities = rows.data.copy()
+        similarities[own_entries] -= scale[entry_lists] * scale[rows.indices[own_entries]]
+        # A similarity that falls below the cutoff was stored only because of this user.
+        similarities *= similarities > csr.repeat_per_entry(rows, self.cutoffs[lists])
+        return similarities
+
+    def select_neighbors(self, histories: Histories) -> csr_array:
+        """Returns a row of similarities for each list of each history, without that user's own follows."""
+        lists, users = histories.lists.indices, csr.get_entry_rows(histories.lists)
+        rows = self.neighbors[lists]
+        if self.follower_scale is None:
+            return rows
+        follows = csr.take_rows(self.data.follows, histories.get_user_indices(unknown=-1))
+        is_followed = np.zeros((len(histories) + 1, self.data.list_count), bool)
+        is_followed[csr.get_entry_rows(follows), follows.indices] = True
+        # A list that the user did not follow in the training data looks up the last row, which is empty.
+        users = np.where(is_followed[users, lists], users, len(histories))
+        cells = csr.repeat_per_entry(rows, users * np.int64(self.data.list_count)) + rows.indices
+        own_entries = np.flatnonzero(is_followed.ravel()[cells])
+        return csr.with_values(rows, self.subtract_own_follows(rows, lists, own_entries))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SignalIndex:
+    """All signals of a model. The item signals come first in the rows of the gate weights."""
+
+    data: Feedback
+    item_signals: Sequence[ItemSignal]
+    neighbor_indexes: Sequence[NeighborIndex]
+
+    @classmethod
+    def from_signals(
+        cls, data: Feedback, signals: Sequence[ItemSignal | ListSignal], neighbors: Mapping[str, csr_array]
+    ) -> Self:
+        list_signals = [signal for signal in signals if isinstance(signal, ListSignal)]
+        return cls(
+            data,
+            [signal for signal in signals if isinstance(signal, ItemSignal)],
+            [NeighborIndex(data, signal, neighbors[signal.name]) for signal in list_signals],
+        )
+
+    def __len__(self) -> int:
+        return len(self.item_signals) + sum(len(index.signal.transforms) for index in self.neighbor_indexes)
+
+    @functools.cached_property
+    def item_weights(self) -> np.ndarray:
+        """[item signals, items] the term that each item adds to the lists that contain it."""
+        weights = [signal.compute_weights(self.data) for signal in self.item_signals]
+        return np.array(weights, np.float32).reshape(len(weights), self.data.item_count)
+
+    def generate_factors(self, histories: Histories) -> Iterator[SignalFactors]:
+        """Yields the factors of each signal."""
+        items, lists = histories.items, histories.lists
+        for weights in self.item_weights:
+            yield SignalFactors(None, csr.with_values(items, weights[items.indices]), self.data.item_lists)
+        summation = csr.build_csr(csr.count_per_row(lists), np.arange(lists.nnz), lists.nnz)
+        for index in self.neighbor_indexes:
+            rows, label = index.select_neighbors(histories), index.signal.label or index.signal.name
+            for transform in index.signal.transforms:
+                yield SignalFactors(label, summation, csr.with_values(rows, np.asarray(transform(rows.data))))
+
+    def compute_signals(self, histories: Histories) -> csr_array:
+        """Returns φ as [users · signals, lists], where the rows of one user are consecutive."""
+        sums = vstack(
+            [weights @ neighbors for _, weights, neighbors in self.generate_factors(histories)], format="csr"
+        )
+        sums = sums[np.arange(sums.shape[0]).reshape(len(self), -1).T.ravel()]
+        return csr.with_values(sums, np.log1p(sums.data))

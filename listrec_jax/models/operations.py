@@ -1,0 +1,84 @@
+"""Operations on any model: each uses one of the model's `abilities`, or else the default."""
+
+import numpy as np
+
+from listrec_jax._internal import csr
+from listrec_jax.data.interactions import Histories
+from listrec_jax.errors import UnsupportedError
+from listrec_jax.models import abilities
+from listrec_jax.models.base import Model
+from listrec_jax.models.explanations import Contribution, HistoryTerms, collect_history_terms
+from listrec_jax.retrieval.masks import Mask
+from listrec_jax.retrieval.scores import Ranking, ScoreCallback
+from listrec_jax.retrieval.top_k import rank_top_k
+from listrec_jax.types import PyTree
+
+
+def scores_each_list(model: Model) -> bool:
+    return not isinstance(model, abilities.SelectsSets)
+
+
+def has_popularity_term(model: Model) -> bool:
+    return isinstance(model, abilities.ScalesPopularity) and model.has_popularity_term
+
+
+def scores_list_text(model: Model) -> bool:
+    return isinstance(model, abilities.ScoresText) and model.scores_list_text
+
+
+def rank_lists(
+    model: Model,
+    state: PyTree,
+    histories: Histories,
+    mask: Mask,
+    k: int,
+    callback: ScoreCallback | None = None,
+) -> Ranking:
+    """Returns the best `k` lists that `mask` allows for each history."""
+    if isinstance(model, abilities.SelectsSets):
+        return model.rank_lists(state, histories, mask, k, None)
+    return rank_top_k(model.score(state, histories), mask, model.data.tie_break_order, k, callback)
+
+
+def find_scorable_lists(model: Model) -> np.ndarray:
+    """Returns [lists] whether the list has content that `model` scores. Only such lists are recommended."""
+    has_items = model.data.list_lengths > 0
+    needs_text = model.data.is_added & ~has_items
+    if needs_text.any() and scores_list_text(model):
+        return has_items | (needs_text & model.data.has_known_words)
+    return has_items
+
+
+def find_usable_histories(model: Model, histories: Histories) -> np.ndarray:
+    """Returns, for each history, whether it has anything that `model` reads."""
+    if isinstance(model, abilities.FiltersHistories):
+        return model.has_usable_history(histories)
+    has_items = csr.count_per_row(histories.items) > 0
+    has_lists = csr.count_per_row(histories.lists) > 0
+    if model.reads == ("lists",):
+        return has_lists
+    if model.reads == ("items",):
+        has_lists &= model.data.uses_derived_items(histories)
+    return has_items | has_lists
+
+
+def explain_scores(
+    model: Model, state: PyTree, history: Histories, lists: np.ndarray
+) -> list[list[Contribution]]:
+    if not isinstance(model, abilities.ExplainsScores):
+        raise UnsupportedError(f"{model.name} cannot explain its scores")
+    return model.explain(state, history, lists)
+
+
+def explain_history(model: Model, state: PyTree, history: Histories, lists: np.ndarray) -> list[HistoryTerms]:
+    if isinstance(model, abilities.ExplainsHistory):
+        return model.explain_history(state, history, lists)
+    return collect_history_terms(explain_scores(model, state, history, lists))
+
+
+def edit_state(model: Model, state: PyTree, lists: np.ndarray, *, before: int) -> PyTree:
+    if isinstance(model, abilities.AcceptsEdits):
+        return model.edited(state, lists, before=before)
+    if (lists >= before).any():
+        raise UnsupportedError(f"{model.name} represents a list only by its followers, so cannot add one")
+    return state

@@ -1,0 +1,15 @@
+"""The parts of the built-in neural models: Flax NNX modules, and the declarations of sparse signals."""
+
+from listrec_jax.nn.gates import GatedSignals
+from listrec_jax.nn.pooling import AttentionPooling, pool_vectors
+from listrec_jax.nn.signals import ItemSignal, ListSignal, Transform, find_neighbors
+
+__all__ = [
+    "AttentionPooling",
+    "GatedSignals",
+    "ItemSignal",
+    "ListSignal",
+    "Transform",
+    "find_neighbors",
+    "pool_vectors",
+]
