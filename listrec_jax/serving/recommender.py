@@ -27,7 +27,7 @@ from listrec_jax.storage.log.entries import Entry, Field, Source, Subject
 from listrec_jax.storage.log_store import LogError, LogStore
 from listrec_jax.types import PyTree
 
-WARM_UP_HISTORY_LENGTHS = (1, 17)  # Fold-in pads these to different lengths.
+WARM_UP_HISTORY_LENGTHS = (1, 9, 33)  # Fold-in pads these to different lengths.
 _instances: "weakref.WeakSet[Recommender]" = weakref.WeakSet()
 
 

@@ -47,7 +47,7 @@ def test_fold_in_differentiates_the_given_loss():
 def test_histories_of_similar_length_share_compiled_code(caplog):
     fold_in_vector([make_bpr_term(*make_rows(2, 30, dim=11), 0.02)], np.zeros(11), l2=0.02)
     with jax.log_compiles():
-        fold_in_vector([make_bpr_term(*make_rows(13, 9, dim=11), 0.01)], np.zeros(11), l2=0.01)
+        fold_in_vector([make_bpr_term(*make_rows(7, 9, dim=11), 0.01)], np.zeros(11), l2=0.01)
     assert "Compiling" not in caplog.text
 
 
