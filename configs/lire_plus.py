@@ -1,4 +1,4 @@
-"""Lire+, the most accurate built-in model. Start from this config on your own data.
+"""Lire+, which encodes a user from their history and adds sparse signals.
 
 python launch.py --config=configs/lire_plus.py --config.data.path=DIR
 """

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from listrec_jax.config import load_config as load_config
+    from listrec_jax.config.blends import blend as blend
     from listrec_jax.data.dataset import Catalog as Catalog
     from listrec_jax.data.dataset import Dataset as Dataset
     from listrec_jax.data.dataset import Pairs as Pairs
@@ -68,6 +69,7 @@ _EXPORT_MODULES = {
     "register_pairwise": "experiments.custom_models",
     "register_listwise": "experiments.custom_models",
     "load_config": "config",
+    "blend": "config.blends",
     "Dataset": "data.dataset",
     "from_frames": "data.readers.layouts",
     "read": "data.readers.layouts",

@@ -180,3 +180,12 @@ def map_row_blocks[Result](function: Callable[[slice], Result], row_count: int) 
         return [function(blocks[0])]
     with ThreadPoolExecutor(get_cpu_count()) as pool:
         return list(pool.map(function, blocks))
+
+
+def compute_row_blocks(
+    function: Callable[[slice], np.ndarray], shape: tuple[int, int], dtype: type = np.float32
+) -> np.ndarray:
+    """Returns the array whose rows `block` are `function(block)`, computed on every core."""
+    result: np.ndarray = np.empty(shape, dtype)
+    map_row_blocks(lambda block: result.__setitem__(block, function(block)), shape[0])
+    return result

@@ -67,7 +67,7 @@ def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argpars
 
 def add_train_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that `listrec train`, `listrec sweep` and `launch.py` share."""
-    _add_config_flag(parser, default="lire_plus")
+    _add_config_flag(parser, default="auto")
     _add_workdir_flag(parser)
     add_plugin_flag(parser)
 
@@ -196,7 +196,7 @@ COMMANDS = (
         "train",
         add_train_flags,
         "train, evaluate and save one config",
-        "--config=lire_plus --config.data.path=DIR --workdir=RUN",
+        "--config.data.path=DIR --workdir=RUN",
     ),
     _Command(
         "recommend",

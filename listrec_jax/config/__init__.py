@@ -1,10 +1,10 @@
 """The settings that all configs have, and loading a config by name or path."""
 
+from listrec_jax.config.blends import check_training_config
 from listrec_jax.config.loading import ConfigLike, Settings, list_config_names, load_config
 from listrec_jax.config.sections import (
     CONFIG_SECTIONS,
     check_config,
-    check_training_config,
     flatten_config,
     make_default_config,
 )

@@ -3,14 +3,14 @@
 import copy
 import os
 import runpy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from listrec_jax._internal.paths import to_local_path
-from listrec_jax.config.overrides import assign_setting
+from listrec_jax.config.overrides import assign_setting, expand_key
 from listrec_jax.config.sections import EvalConfig, flatten_config, make_default_config
 from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError, make_unknown_name_error
@@ -20,6 +20,8 @@ from listrec_jax.storage.migrations import format_1_config
 
 type ConfigLike = str | os.PathLike[str] | ConfigDict
 """The name of a built-in config, a config file, or a loaded config."""
+
+type Configs = Sequence[ConfigLike] | Mapping[str, ConfigLike]
 
 type Settings = Mapping[str, Any] | None
 """Values that override those of a config, by dotted key."""
@@ -51,8 +53,26 @@ def load_config(config: ConfigLike, settings: Settings = None) -> ConfigDict:
         assign_setting(loaded, "task", settings.pop("task"))
     _adapt_to_task(loaded)
     for key, value in settings.items():
-        assign_setting(loaded, key, value)
+        for full_key in expand_key(loaded, key) or [key]:
+            assign_setting(loaded, full_key, value)
     return loaded
+
+
+def load_labeled_configs(configs: Configs) -> dict[str, ConfigDict]:
+    """Returns each config by its label, which is its key in a dict, or else its own label or file name."""
+    if isinstance(configs, str | os.PathLike | ConfigDict):
+        configs = [configs]
+    by_label = configs if isinstance(configs, Mapping) else {get_label(config): config for config in configs}
+    if not by_label or len(by_label) < len(configs):
+        raise ListrecError(f"give at least one config, each with a label of its own; got {list(by_label)}")
+    return {label: load_config(config) for label, config in by_label.items()}
+
+
+def get_label(config: ConfigLike) -> str:
+    """Returns the name of the config's model in tables and directory names."""
+    if isinstance(config, ConfigDict):
+        return config.label or config.model.get("name", "default")
+    return Path(config).name.replace(".py", "")
 
 
 def _adapt_to_task(config: ConfigDict) -> None:
@@ -102,13 +122,19 @@ def _run_config_file(path: Path, variant: str) -> ConfigDict:
 
 def _load_json_config(path: Path) -> ConfigDict:
     stored = files.read_json(path)
-    model_settings = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in stored.pop("model").items()
-    }
+    model_settings = _convert_lists(stored.pop("model"))
     config = make_default_config()
     if (model_name := str(model_settings.get("name"))) in registry.REGISTRY:
         model_settings = registry.get_default_settings(model_name) | model_settings
     config.model = ConfigDict(model_settings)
     config.update({name: stored.pop(name) for name in list(stored) if name not in config})
-    return load_config(config, format_1_config.upgrade_saved_settings(dict(flatten_config(stored)), path))
+    config = load_config(config, format_1_config.upgrade_saved_settings(dict(flatten_config(stored)), path))
+    if "members" in model_settings:  # The blend's own `train` section must not override theirs.
+        config.model = ConfigDict(model_settings)
+    return config
+
+
+def _convert_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _convert_lists(child) for name, child in value.items()}
+    return tuple(value) if isinstance(value, list) else value

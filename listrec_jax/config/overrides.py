@@ -21,7 +21,21 @@ _TYPE_DESCRIPTIONS = {
     str: "a string",
     tuple: "a sequence such as 10,20",
 }
+_TEXT_SEQUENCE_KEYS = (
+    "data.list_attributes",
+    "data.item_attributes",
+    "data.split_times",
+    "model.without_follows",
+)
 _OPTIONAL_KEYS = {key for key, value in flatten_config(make_default_config()) if value is None}
+
+
+def expand_key(config: ConfigDict, key: str) -> list[str]:
+    """Returns the existing keys that `key` sets: itself, and the same key of each member of a blend."""
+    labels = config.get("model", {}).get("members", ())
+    keys = [key] if key == "model.name" else [key, *(f"model.members.{label}.{key}" for label in labels)]
+    existing_keys = dict(flatten_config(config))
+    return [key for key in keys if key in existing_keys]
 
 
 def assign_setting(config: ConfigDict, key: str, value: Any) -> None:
@@ -31,9 +45,6 @@ def assign_setting(config: ConfigDict, key: str, value: Any) -> None:
         return
     if key.startswith("data.names."):
         config.data.names[key.removeprefix("data.names.")] = value
-        return
-    if key in ("data.list_attributes", "data.item_attributes"):
-        config.data[key.removeprefix("data.")] = _parse_names(value, key)
         return
     current_values = dict(flatten_config(config))
     if key not in current_values:
@@ -45,6 +56,9 @@ def assign_setting(config: ConfigDict, key: str, value: Any) -> None:
     if is_optional and (value is None or (isinstance(value, str) and value == "None")):
         section[name] = None
         return
+    if key in _TEXT_SEQUENCE_KEYS:
+        section[name] = _parse_names(value, key)
+        return
     try:
         section[name] = _parse_value(value, value_type, current_values[key])
     except (ValueError, TypeError) as error:
@@ -55,7 +69,7 @@ def assign_setting(config: ConfigDict, key: str, value: Any) -> None:
 def _parse_names(value: object, key: str) -> tuple[str, ...]:
     names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
     if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
-        raise ListrecError(f"the setting {key} must be names such as language,genre, got {value!r}")
+        raise ListrecError(f"the setting {key} must be strings, separated by commas, got {value!r}")
     return tuple(filter(None, names))
 
 

@@ -224,10 +224,8 @@ def check_config(config: ConfigDict) -> None:
         )
 
 
-def check_training_config(config: ConfigDict) -> None:
-    """Raises `ListrecError` if `config` has an invalid setting or no model. It reads no data."""
-    if "name" not in config.model:
-        raise ListrecError("this config names no model; start from one such as lire_plus")
+def check_model_config(config: ConfigDict) -> None:
+    """Raises `ListrecError` if the config of one model has an invalid setting."""
     model_class = registry.get_model_class(config.model.name)
     if issubclass(model_class, ConfiguredModel):
         hyperparameters = {name: value for name, value in config.model.items() if name != "name"}

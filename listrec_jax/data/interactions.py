@@ -88,6 +88,10 @@ class Histories:
             self, lists=lists, _list_order=sequences.continue_order(self._list_order, later)
         )
 
+    def restrict_lists(self, list_count: int) -> Self:
+        """Returns the histories without the lists from index `list_count` up."""
+        return dataclasses.replace(self, lists=self.lists[:, :list_count])
+
     def take_rows(self, rows: np.ndarray) -> Self:
         """Returns the histories at `rows`."""
         if len(rows) == len(self) and (rows == np.arange(len(rows))).all():

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax._internal.arrays import get_namespace
-from listrec_jax.errors import ListrecError
+from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.types import Array
 
 PADDING_POSITION = -1
@@ -92,6 +92,13 @@ def apply_order(matrix: csr_array, order: csr_array | None) -> csr_array:
     ranks = np.full(matrix.nnz, -1)
     np.maximum.at(ranks, entries[is_shared], np.flatnonzero(is_shared))
     return order_entries(matrix, ranks, np.where(ranks >= 0, order.data[ranks], np.nan))
+
+
+def check_order(order: csr_array | None, model_name: str) -> None:
+    if order is None:
+        raise UnsupportedError(
+            f"{model_name} needs histories with positions or timestamps, which this data lacks"
+        )
 
 
 def take_order_rows(order: csr_array | None, rows: np.ndarray) -> csr_array | None:

@@ -10,13 +10,13 @@ from ml_collections import ConfigDict
 from listrec_jax._internal import forking
 from listrec_jax._internal.logs import logger
 from listrec_jax.config import Settings, check_config, check_training_config, load_config
+from listrec_jax.config.loading import Configs
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.errors import ListrecError, UnsupportedError, make_unknown_name_error
 from listrec_jax.evaluation.evaluator import Evaluator, Ranker
 from listrec_jax.experiments import comparison_configs, external, fitting, inputs, search, workdirs
-from listrec_jax.experiments.comparison_configs import Configs
 from listrec_jax.experiments.training_run import complete_artifact
-from listrec_jax.models import registry
+from listrec_jax.models.blend import build_stored_model
 from listrec_jax.reporting.comparison import Comparison, build_comparison, write_comparison_tables
 from listrec_jax.reporting.comparison_results import ComparisonResults, RunResult, TableOptions, Tuning
 from listrec_jax.storage import run_directory
@@ -73,7 +73,7 @@ def compare(
     if trials > 1 and "validation" not in validator.split_names:
         raise ListrecError(f"trials needs validation data, but the split is {validator.split.description}")
     if baseline in model_configs:
-        inputs.check_required_tables(model_configs[baseline], dataset)
+        inputs.list_suitable_members(model_configs[baseline], dataset)
     rankers = {label: external.read_rankings(Path(path), dataset.catalog) for label, path in rankings.items()}
     popularity = runner.evaluate_fixed_ranker("popularity")
     results = ComparisonResults(tester, runner.test_name, popularity)
@@ -83,7 +83,7 @@ def compare(
         for label, config in model_configs.items():
             fixed_keys = comparison_configs.list_fixed_keys(config, model_configs.values(), settings)
             try:
-                inputs.check_required_tables(config, dataset)
+                inputs.list_suitable_members(config, dataset)
                 tuning = runner.tune_config(load_config(config, {"seed": seeds[0]}), trials, fixed_keys)
                 results.runs += [runner.train_run(config, tuning, seed) for seed in seeds]
             except UnsupportedError as error:
@@ -151,7 +151,7 @@ class _Runner:
         name = f"{workdirs.to_directory_name(config.label)}{trial_suffix}-{seed}"
         config = load_config(config, tuning.best_point | {"seed": seed})
         artifact = complete_artifact(config, self.dataset, self.directory / _RUNS_DIRECTORY / name)
-        ranker = fitting.make_ranker(registry.build_model(artifact.settings, artifact.data), artifact.state)
+        ranker = fitting.make_ranker(build_stored_model(artifact.settings, artifact.data), artifact.state)
         test = fitting.evaluate_split(self.evaluator, ranker, self.test_name)
         slices = self.evaluator.evaluate_cold_start_slices(ranker, self.test_name) if self.has_slices else {}
         return RunResult(config.label, seed, artifact.metrics, test, slices)

@@ -1,23 +1,20 @@
 """Loads the configs of a comparison, and checks that their results are comparable."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 
 from ml_collections import ConfigDict
 
 from listrec_jax.config import (
-    ConfigLike,
     check_training_config,
     flatten_config,
     load_config,
     make_default_config,
 )
+from listrec_jax.config.loading import Configs, load_labeled_configs
+from listrec_jax.config.overrides import expand_key
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import inputs, search, workdirs
 from listrec_jax.storage.files import JsonObject
-
-type Configs = Sequence[ConfigLike] | Mapping[str, ConfigLike]
 
 _PER_MODEL_EVAL_KEYS = ("eval.select", "eval.slices")
 
@@ -53,13 +50,9 @@ def list_fixed_keys(config: ConfigDict, configs: Iterable[ConfigDict], settings:
 
 def load_configs(configs: Configs, settings: JsonObject, data: inputs.DataLike) -> dict[str, ConfigDict]:
     """Returns the validated config of each label."""
-    if isinstance(configs, str | os.PathLike | ConfigDict):
-        configs = [configs]
-    by_label = configs if isinstance(configs, Mapping) else {_get_label(config): config for config in configs}
-    directory_names = {workdirs.to_directory_name(label).lower() for label in by_label}
-    if not by_label or len(directory_names) < len(configs):
-        raise ListrecError(f"give at least one config, each with a label of its own; got {list(by_label)}")
-    loaded = {label: load_config(config) for label, config in by_label.items()}
+    loaded = load_labeled_configs(configs)
+    if len({workdirs.to_directory_name(label).lower() for label in loaded}) < len(loaded):
+        raise ListrecError(f"give each config a label of its own; got {list(loaded)}")
     has_set_metrics = any(config.eval.sets for config in loaded.values())
     loaded = _apply_settings(loaded, {"eval.sets": has_set_metrics} | settings | {"refit": False})
     for label, config in loaded.items():
@@ -76,12 +69,6 @@ def load_configs(configs: Configs, settings: JsonObject, data: inputs.DataLike) 
     return loaded
 
 
-def _get_label(config: ConfigLike) -> str:
-    return (
-        workdirs.get_label(config) if isinstance(config, ConfigDict) else Path(config).name.replace(".py", "")
-    )
-
-
 def _apply_settings(configs: dict[str, ConfigDict], settings: JsonObject) -> dict[str, ConfigDict]:
     """Applies `settings` to every config, but skips a `model.` setting that only other configs have."""
     if "seed" in settings:
@@ -90,17 +77,19 @@ def _apply_settings(configs: dict[str, ConfigDict], settings: JsonObject) -> dic
         configs = {
             label: load_config(config, {"task": settings["task"]}) for label, config in configs.items()
         }
-    model_keys = {
-        label: dict(flatten_config(config.model, "model.")).keys() for label, config in configs.items()
-    }
-    all_model_keys = set[str]().union(*model_keys.values())
-    updated = {}
-    for label, config in configs.items():
-        skipped_keys = all_model_keys - set(model_keys[label])
-        updated[label] = load_config(
-            config, {key: settings[key] for key in settings if key not in skipped_keys}
+    model_keys = [key for key in settings if key.startswith("model.")]
+    known_keys = {key for key in model_keys for config in configs.values() if expand_key(config, key)}
+    return {
+        label: load_config(
+            config,
+            {
+                key: value
+                for key, value in settings.items()
+                if key not in known_keys or expand_key(config, key)
+            },
         )
-    return updated
+        for label, config in configs.items()
+    }
 
 
 def _check_comparable(configs: list[ConfigDict]) -> None:

@@ -1,6 +1,5 @@
 """Connects a model, its config and an evaluator to the training loop."""
 
-import collections
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +17,6 @@ from listrec_jax.evaluation.evaluator import EvaluationResult, Evaluator, Ranker
 from listrec_jax.evaluation.metric_registry import is_lower_better
 from listrec_jax.evaluation.ratings import RatingEvaluator
 from listrec_jax.models import operations
-from listrec_jax.models.abilities import Calibrates
 from listrec_jax.models.base import Model
 from listrec_jax.models.hyperparameters import ModelConfig
 from listrec_jax.models.popularity import Glb
@@ -30,7 +28,15 @@ from listrec_jax.types import Key, PyTree
 
 def make_ranker(model: Model, state: PyTree) -> Ranker:
     """Returns the ranker that evaluates `model` at `state`."""
-    prepared = model.prepare_state(parallel.copy_to_host(model.strip_optimizer_state(state)))
+    return make_prepared_ranker(model, prepare_state(model, state))
+
+
+def prepare_state(model: Model, state: PyTree) -> PyTree:
+    """Returns what `model` scores from, given a training state."""
+    return model.prepare_state(parallel.copy_to_host(model.strip_optimizer_state(state)))
+
+
+def make_prepared_ranker(model: Model, prepared: PyTree) -> Ranker:
     predict = functools.partial(model.predict_ratings, prepared) if isinstance(model, RatingModel) else None
     return Ranker(
         functools.partial(rank_with_fallback, model, prepared), operations.scores_each_list(model), predict
@@ -65,11 +71,10 @@ def run_rounds(
     model: Model,
     config: ConfigDict,
     max_rounds: int,
-    evaluator: Evaluator | None,
+    validation: Validation | None,
     train_state: TrainState | None = None,
 ) -> Iterator[TrainState]:
     """Trains `model` from `train_state`, or from its initial state, and yields after each round."""
-    validation = _make_validation(model, config, evaluator) if evaluator else None
     if train_state is None:
         train_state = init_train_state(config, model.init)
     progress_bar = tqdm(
@@ -93,42 +98,21 @@ def run_rounds(
             yield train_state
 
 
-def run_all_rounds(
-    model: Model, config: ConfigDict, evaluator: Evaluator | None, max_rounds: int | None = None
-) -> TrainState:
-    """Trains `model` without checkpoints, and returns the progress after the last round."""
-    rounds = run_rounds(model, config, max_rounds or config.train.rounds, evaluator)
-    return collections.deque(rounds, maxlen=1).pop()
-
-
 def _make_key(config: ConfigDict) -> Key:
     return jax.random.PRNGKey(jax.device_put(np.int32(config.seed)))
 
 
-def _make_validation(model: Model, config: ConfigDict, evaluator: Evaluator) -> Validation | None:
+def make_validation(model: Model, config: ConfigDict, evaluator: Evaluator) -> Validation | None:
+    """Returns how `config` validates `model`, or None if the split has no validation."""
     metric_names = evaluator.list_selectable_metrics(operations.scores_each_list(model))
     if config.eval.select not in metric_names:
         raise make_unknown_name_error("metric in eval.select", config.eval.select, metric_names)
     if "validation" not in evaluator.split_names:
         return None
     return Validation(
-        lambda state: evaluate_split(evaluator, make_ranker(model, state), "validation").means,
+        lambda state, _: evaluate_split(evaluator, make_ranker(model, state), "validation").means,
         metric_name=config.eval.select,
         patience=config.train.patience,
         min_relative_gain=config.train.least_gain,
-        calibrate_state=_make_calibrator(model, evaluator),
         is_lower_better=is_lower_better(config.eval.select),
     )
-
-
-def _make_calibrator(model: Model, evaluator: Evaluator) -> Callable[[PyTree, int], PyTree]:
-    """Returns a function that calibrates in rounds 1, 4, 16, …. `advance` keeps the last result."""
-    if not isinstance(model, Calibrates):
-        return lambda state, _: state
-    histories, mask, ground_truth, _ = evaluator.select_users("validation")
-
-    def calibrate_state(state: PyTree, round_number: int) -> PyTree:
-        is_due = round_number.bit_count() == 1 and round_number.bit_length() % 2 == 1
-        return model.calibrate_state(state, histories, mask, ground_truth) if is_due else state
-
-    return calibrate_state

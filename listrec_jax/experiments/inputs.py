@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import load_config
+from listrec_jax.config.blends import get_blend_config, list_member_configs
 from listrec_jax.data import splits, synthetic, task_mapping
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.export_times import ExportTimes
@@ -114,13 +115,32 @@ def list_missing_tables(model_class: type[Model], dataset: Dataset) -> list[str]
     return [table for table in model_class.needs if not dataset.counts[table]]
 
 
-def check_required_tables(config: ConfigDict, dataset: Dataset) -> None:
-    """Raises `UnsupportedError` if the config's model cannot do the task, or needs an absent table."""
-    registry.check_task_support(config.model.name, dataset.catalog.task)
-    if missing_tables := list_missing_tables(registry.get_model_class(config.model.name), dataset):
-        raise UnsupportedError(
-            f"{config.model.name} needs the table {missing_tables[0]}, which this data lacks"
-        )
+def list_suitable_members(config: ConfigDict, dataset: Dataset) -> dict[str, ConfigDict]:
+    """Returns the configs of the models that `config` trains on `dataset`.
+
+    Raises:
+        UnsupportedError: if one cannot do the task or needs an absent table, unless the config skips such.
+    """
+    members, errors = {}, []
+    skipped_labels = get_blend_config(config).without_follows if splits.has_followers(dataset) else ()
+    for label, member_config in list_member_configs(config).items():
+        try:
+            if label not in skipped_labels:
+                _check_model_support(member_config.model.name, dataset)
+                members[label] = member_config
+        except UnsupportedError as error:
+            if not get_blend_config(config).select_members:
+                raise
+            errors.append(str(error))
+    if not members:
+        raise UnsupportedError("; ".join([f"no member of {config.label} suits this data", *errors]))
+    return members
+
+
+def _check_model_support(name: str, dataset: Dataset) -> None:
+    registry.check_task_support(name, dataset.catalog.task)
+    if missing_tables := list_missing_tables(registry.get_model_class(name), dataset):
+        raise UnsupportedError(f"{name} needs the table {missing_tables[0]}, which this data lacks")
 
 
 def _check_no_reading_options(source: ConfigDict) -> None:

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from listrec_jax.config import flatten_config, list_config_names, load_config, make_default_config
 from listrec_jax.errors import ListrecError
 from listrec_jax.models import registry
+from listrec_jax.models.blend import Blend
 from listrec_jax.storage.files import JsonObject
 from listrec_jax.storage.migrations import format_1_config
 
@@ -76,6 +77,8 @@ def get_resume_config(directory: Path, saved: JsonObject, config: ConfigDict) ->
 
 
 def _get_default_settings(model_name: str) -> JsonObject:
+    if model_name == Blend.name:
+        return get_resume_settings(make_default_config())
     config = load_config(model_name) if model_name in list_config_names() else make_default_config()
     return get_resume_settings({"model": registry.get_default_settings(model_name)}) | get_resume_settings(
         config

@@ -14,11 +14,14 @@ from ml_collections import ConfigDict
 
 from listrec_jax._internal.logs import logger
 from listrec_jax.config import check_training_config, load_config
+from listrec_jax.config.blends import is_blend
+from listrec_jax.config.overrides import expand_key
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.splits import Split
 from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.evaluation.metric_registry import is_lower_better
-from listrec_jax.experiments import fitting, resuming
+from listrec_jax.experiments import blending, fitting, inputs, resuming
+from listrec_jax.experiments.members import MemberTrainer
 from listrec_jax.models import registry
 from listrec_jax.storage import files
 from listrec_jax.storage.files import JsonObject
@@ -79,6 +82,8 @@ def list_declared_points(
 
     A setting in `fixed_keys` is not searched. The result is empty if no setting is left.
     """
+    if is_blend(config):
+        return []
     space = registry.get_model_class(config.model.name).search_space
     space = space.filter_settings(lambda name: f"model.{name}" not in fixed_keys)
     grid = {f"model.{name}": values for name, values in space.grid.items()}
@@ -92,7 +97,7 @@ def list_declared_points(
 
 def list_changed_settings(config: ConfigDict) -> set[str]:
     """Returns the keys of the `model` section whose values differ from the model's defaults."""
-    defaults = registry.get_default_settings(config.model.name)
+    defaults = {} if is_blend(config) else registry.get_default_settings(config.model.name)
     return {f"model.{name}" for name, value in config.model.items() if defaults.get(name, value) != value}
 
 
@@ -111,16 +116,16 @@ def _get_metric_column(config: ConfigDict) -> str:
 def _run_trial(config: ConfigDict, dataset: Dataset, split: Split) -> JsonObject:
     try:
         check_training_config(config)
-        model = registry.build_model(config.model, split.train)
-        train_state = fitting.run_all_rounds(
-            model, config, fitting.make_evaluator(split, dataset.catalog, config)
-        )
+        evaluator = fitting.make_evaluator(split, dataset.catalog, config)
+        trainer = MemberTrainer(config, inputs.list_suitable_members(config, dataset), split.train, evaluator)
+        train_states = trainer.fit_members().train_states
+        selection, metrics = blending.select_members(config, train_states, evaluator, None)
     except ListrecError as error:  # A trial that diverges, for example, does not end the search.
         return {"failed": str(error)}
     return {
-        _get_metric_column(config): train_state.best_metrics[config.eval.select],
-        "rounds": train_state.best_round,
-        "seconds": train_state.seconds,
+        _get_metric_column(config): metrics[config.eval.select],
+        "rounds": next(iter(selection.rounds.values())),
+        "seconds": sum(train_state.seconds for train_state in train_states.values()),
     }
 
 
@@ -162,7 +167,8 @@ def _parse_values(config: ConfigDict, key: str, values: Sequence[object]) -> lis
         raise ListrecError(f"{key} changes what is evaluated, so trials that differ in it are not comparable")
     if not len(values):
         raise ListrecError(f"there are no values to try for {key}")
-    return list(dict.fromkeys(load_config(config, {key: value})[key] for value in values))
+    full_key = (expand_key(config, key) or [key])[0]
+    return list(dict.fromkeys(load_config(config, {key: value})[full_key] for value in values))
 
 
 def _parse_bounds(config: ConfigDict, key: str, values: Sequence[object]) -> tuple[float, float]:

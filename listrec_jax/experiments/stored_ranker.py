@@ -13,7 +13,7 @@ from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.evaluation.evaluator import Ranker
 from listrec_jax.experiments.unseen_pairs import MatchedRun
-from listrec_jax.models import registry
+from listrec_jax.models.blend import build_stored_model
 from listrec_jax.models.ratings.base import RatingModel
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking, ScoreCallback
@@ -23,7 +23,7 @@ from listrec_jax.serving.fallback import rank_with_fallback
 def make_stored_ranker(matched: MatchedRun) -> Ranker:
     """Returns a ranker that treats a history as serving does, and returns only lists that the run knows."""
     artifact, mapping = matched.run.artifact, matched.mapping
-    model = registry.build_model(artifact.settings, artifact.data)
+    model = build_stored_model(artifact.settings, artifact.data)
     state = model.prepare_state(artifact.state)
     is_recommendable = artifact.catalog.recommendable & (artifact.data.list_lengths > 0)
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from listrec_jax._internal import forking
 from listrec_jax.config import ConfigLike, Settings, check_training_config, load_config
+from listrec_jax.config.loading import get_label
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import fitting, inputs, search, workdirs
 from listrec_jax.experiments.training_run import complete_run
@@ -60,11 +61,11 @@ def sweep(
         )
     if config.train.init_from or "train.init_from" in points[0]:
         raise ListrecError("a sweep trains every trial from scratch, so train.init_from must not be set")
-    directory = workdirs.resolve_workdir(workdir, f"sweep-{workdirs.get_label(config)}")
+    directory = workdirs.resolve_workdir(workdir, f"sweep-{get_label(config)}")
     check_output_directory(directory, is_resumable=search.read_history(directory) is not None)
 
     dataset = inputs.load_dataset(config, data)
-    inputs.check_required_tables(config, dataset)
+    inputs.list_suitable_members(config, dataset)
     split = inputs.make_split(config, dataset)
     if "validation" not in fitting.make_evaluator(split, dataset.catalog, config).split_names:
         raise ListrecError(f"a sweep needs validation data, but the split is {split.description}")

@@ -5,6 +5,8 @@ from ml_collections import ConfigDict
 from listrec_jax._internal import distributed, forking
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import ConfigLike, Settings, check_training_config, load_config
+from listrec_jax.config.blends import is_blend
+from listrec_jax.config.loading import get_label
 from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import inputs, workdirs
@@ -16,7 +18,7 @@ from listrec_jax.serving.recommender import Recommender
 
 
 def train(
-    config: ConfigLike = "lire_plus",
+    config: ConfigLike = "auto",
     data: inputs.DataLike = None,
     *,
     workdir: workdirs.WorkdirLike = None,
@@ -39,13 +41,14 @@ def train(
         return run_comparison_config(config, data, workdir=workdir, settings=settings)
     config = load_config(config, settings)
     check_training_config(config)
-    registry.check_task_support(config.model.name, TASKS[config.task])
+    if not is_blend(config):
+        registry.check_task_support(config.model.name, TASKS[config.task])
     if config.train.init_from:
         config.train.init_from = str(to_local_path(config.train.init_from, "train.init_from").absolute())
     if config.hosts.enabled:
         _connect_hosts(config.hosts, workdir)
     dataset = inputs.load_dataset(config, data)
-    directory = workdirs.resolve_workdir(workdir, workdirs.get_label(config))
+    directory = workdirs.resolve_workdir(workdir, get_label(config))
     return complete_run(inputs.record_data_source(config, data), dataset, directory)
 
 

@@ -1,26 +1,27 @@
 """The stages of a run: training with validation, the test, and the refit on all feedback."""
 
-import contextlib
 import dataclasses
 import functools
 import time
-from typing import NamedTuple, Self
+from typing import Self
 
 from ml_collections import ConfigDict
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr, distributed, parallel
 from listrec_jax._internal.logs import logger
+from listrec_jax.config.blends import is_blend
+from listrec_jax.config.loading import get_label
 from listrec_jax.data import sequences, splits
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.evaluation.evaluator import Evaluator
 from listrec_jax.evaluation.significance import estimate_gain
-from listrec_jax.experiments import fitting, inputs, recording, workdirs
-from listrec_jax.experiments.updating import StageStart, Update
-from listrec_jax.models import registry
-from listrec_jax.models.abilities import Calibrates
-from listrec_jax.models.base import Model
+from listrec_jax.experiments import blending, fitting, inputs, recording, workdirs
+from listrec_jax.experiments.blending import Selection
+from listrec_jax.experiments.members import MemberFits, MemberTrainer, TrainStates
+from listrec_jax.experiments.updating import Update
+from listrec_jax.models.blend import build_stored_model
 from listrec_jax.reporting.tensorboard import EventLog
 from listrec_jax.storage import files, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
@@ -31,25 +32,16 @@ from listrec_jax.storage.run_directory import RunDirectory
 from listrec_jax.training.loop import TrainState
 from listrec_jax.types import PyTree
 
+_PROGRESS_FIELDS = ("round", "best_round", "curve", "seconds")
+
 
 @dataclasses.dataclass(frozen=True)
 class _Progress:
     """What a stage starts from. It has no state of an earlier stage, whose memory is therefore freed."""
 
     metrics: JsonObject | None = None  # Of the finished stages. The test adds the key "refit".
-    calibration: PyTree = None  # Chosen on validation.
-    resumed_state: TrainState | None = None  # From a checkpoint of this stage.
-    final_state: PyTree = None  # Set by the last stage.
-
-
-class _Fit(NamedTuple):
-    model: Model
-    train_state: TrainState
-    retrain_reason: str | None  # Why the run of `train.init_from` did not supply the state.
-
-    def get_calibration(self) -> PyTree:
-        model = self.model
-        return model.get_calibration(self.train_state.best_state) if isinstance(model, Calibrates) else None
+    resumed: TrainStates | None = None  # From a checkpoint of this stage.
+    final_states: TrainStates | None = None  # Set by the last stage.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,20 +77,23 @@ class Trainer:
             progress = self.select_state(progress)
         assert progress.metrics is not None
         if "refit" not in progress.metrics:
-            progress = self.test_state(self.fit_model(self.split.tested.train, progress), progress.metrics)
+            train_states = self.fit_members(self.split.tested.train, progress).train_states
+            progress = self.test_states(train_states, progress.metrics)
         assert progress.metrics is not None
+        selection = Selection.from_metrics(progress.metrics, self.config)
         if progress.metrics["refit"]:
-            round_count = progress.metrics["best_round"]
-            logger.info("refitting on all the data, for as many rounds as validation chose: %d", round_count)
-            final_state = self.fit_model(self.all_feedback, progress).train_state.best_state
-            progress = _Progress(progress.metrics, final_state=final_state)
-        assert progress.metrics is not None
+            round_counts = ", ".join(map(str, selection.rounds.values()))
+            logger.info("refitting on all the data, for as many rounds as validation chose: %s", round_counts)
+            final_states = self.fit_members(self.all_feedback, progress).train_states
+            progress = _Progress(progress.metrics, final_states=final_states)
+        assert progress.metrics is not None and progress.final_states is not None
         all_feedback, data = self.all_feedback, self.final_feedback
+        settings, state = selection.join_states(self.config, data, progress.final_states)
         unseen_items = csr.to_binary(all_feedback.consumed - data.consumed)
         unseen_lists = csr.to_binary(all_feedback.follows - data.follows)
         artifact = ModelArtifact(
-            settings=self.config.model.to_dict(),
-            state=parallel.copy_to_host(progress.final_state),
+            settings=settings,
+            state=state,
             data=data,
             unseen_items=unseen_items,
             unseen_lists=unseen_lists,
@@ -116,10 +111,14 @@ class Trainer:
     def select_state(self, progress: _Progress) -> _Progress:
         """Trains with validation. It also tests the result, unless the test needs a fit on more data."""
         evaluator = fitting.make_evaluator(self.split, self.dataset.catalog, self.config)
-        fit = self.fit_model(self.split.train, progress, evaluator)
-        train_state, retrain_reason = fit.train_state, fit.retrain_reason
+        train_states, retrain_reason = self.fit_members(self.split.train, progress, evaluator)
+        start_time = time.perf_counter()
+        previous = self.update.parent_selection if self.update else None
+        selection, best = blending.select_members(self.config, train_states, evaluator, previous)
+        seconds = time.perf_counter() - start_time + sum(state.seconds for state in train_states.values())
+        train_state = train_states[next(iter(selection.weights))]
         metrics: JsonObject = {
-            "model": workdirs.get_label(self.config),
+            "model": get_label(self.config),
             "task": self.config.task,
             "split": self.describe_split(),
             "popularity": {},
@@ -128,12 +127,11 @@ class Trainer:
             baseline = fitting.evaluate_split(
                 evaluator, fitting.make_baseline_ranker(evaluator), "validation"
             ).means
-            best = train_state.best_metrics
             metrics["validation"] = {name: best[name] for name in baseline if name in best}
             metrics["popularity"]["validation"] = baseline
         metrics |= {
             "best_round": train_state.best_round,
-            "seconds": train_state.seconds,
+            "seconds": seconds,
             "curve": list(train_state.curve),
             "data": self.dataset.original.counts | self.dataset.notes,
             RECORD_METRICS_KEY: self.update
@@ -143,75 +141,83 @@ class Trainer:
                 "new_fraction": self.update.new_fraction,
             },
         }
-        if self.split.tested is self.split:
-            return self.test_state(fit, metrics)
-        return _Progress(metrics, fit.get_calibration())
+        metrics |= selection.to_metrics(self.config)
+        if is_blend(self.config):
+            metrics["choice"] = blending.describe_selection(
+                selection, train_states, best, self.config.eval.select
+            )
+            logger.info("%s chose %s", metrics["model"], metrics["choice"])
+        return (
+            self.test_states(train_states, metrics) if self.split.tested is self.split else _Progress(metrics)
+        )
 
-    def fit_model(self, data: Feedback, progress: _Progress, evaluator: Evaluator | None = None) -> _Fit:
+    def fit_members(
+        self, data: Feedback, progress: _Progress, evaluator: Evaluator | None = None
+    ) -> MemberFits:
         """Trains on `data`, with checkpoints: until `evaluator` stops it, or for the rounds that it chose."""
-        model, max_rounds, train_state, retrain_reason = self.start_stage(data, progress)
-        assert train_state is not None
-        if retrain_reason and evaluator:
-            logger.warning("training from scratch, not from train.init_from: %s", retrain_reason)
-        if progress.metrics is not None:
-            max_rounds = progress.metrics["best_round"]
-        rounds = fitting.run_rounds(model, self.config, max_rounds, evaluator, train_state)
+        configs = (
+            self.update.list_member_configs()
+            if self.update
+            else inputs.list_suitable_members(self.config, self.dataset)
+        )
+        round_counts = (
+            Selection.from_metrics(progress.metrics, self.config).rounds if progress.metrics else None
+        )
         checkpoint_time = time.monotonic()
-        with contextlib.ExitStack() as stack:
-            event_log = None
-            if evaluator and distributed.is_leader():
-                event_log = EventLog(self.directory.path / "tensorboard", train_state.curve)
-                stack.callback(event_log.close)
-            for train_state in rounds:  # Rebinding the name frees the initial state.
-                if event_log:
-                    event_log.write_round(train_state.curve[-1])
-                is_due = time.monotonic() - checkpoint_time >= self.config.train.checkpoint_seconds
-                if is_due and distributed.is_leader():
-                    self.save_checkpoint(train_state, progress.metrics)
-                    checkpoint_time = time.monotonic()
-        return _Fit(model, train_state, retrain_reason)
+        event_logs: dict[str, EventLog] = {}
 
-    def start_stage(self, data: Feedback, progress: _Progress) -> StageStart:
-        """Returns the model, and its state from the checkpoint, `train.init_from` or `Model.init`."""
-        model = registry.build_model(self.config.model, data)
-        start = self.update.start_stage(model) if self.update else StageStart(model, self.config.train.rounds)
-        if (train_state := progress.resumed_state) is None:
-            train_state = start.train_state or fitting.init_train_state(self.config, start.model.init)
-            if progress.metrics is not None and isinstance(model, Calibrates):
-                state = model.replace_calibration(train_state.state, progress.calibration)
-                train_state = dataclasses.replace(train_state, state=state)
-        elif train_state.best_state is None:  # A checkpoint stores it once.
-            best_state = model.strip_optimizer_state(train_state.state)
-            train_state = dataclasses.replace(train_state, best_state=best_state)
-        return start._replace(train_state=train_state)
+        def record_round(train_states: TrainStates) -> None:
+            nonlocal checkpoint_time
+            *_, (label, train_state) = train_states.items()
+            if evaluator and label not in event_logs:
+                subdirectory = workdirs.to_directory_name(label) if is_blend(self.config) else ""
+                event_logs[label] = EventLog(
+                    self.directory.path / "tensorboard" / subdirectory, train_state.curve[:-1]
+                )
+            if evaluator:
+                event_logs[label].write_round(train_state.curve[-1])
+            if time.monotonic() - checkpoint_time >= self.config.train.checkpoint_seconds:
+                self.save_checkpoint(train_states, progress.metrics)
+                checkpoint_time = time.monotonic()
 
-    def save_checkpoint(self, train_state: TrainState, metrics: JsonObject | None) -> None:
-        tree = {"state": train_state.state}
+        trainer = MemberTrainer(self.config, configs, data, evaluator, round_counts, self.update)
+        try:
+            return trainer.fit_members(
+                progress.resumed, record_round if distributed.is_leader() else lambda _: None
+            )
+        finally:
+            for event_log in event_logs.values():
+                event_log.close()
+
+    def save_checkpoint(self, train_states: TrainStates, metrics: JsonObject | None) -> None:
+        """The current member is at the top level of the checkpoint, and the others are under "finished"."""
+        *finished, (label, train_state) = train_states.items()
+        tree = {"state": train_state.state, "finished": {key: state.best_state for key, state in finished}}
         if train_state.best_round != train_state.round:
             tree["best_state"] = train_state.best_state
-        metadata = {name: getattr(train_state, name) for name in ("round", "best_round", "curve", "seconds")}
-        self.directory.save_round_checkpoint(Checkpoint(tree, metadata | {"metrics": metrics}))
+        metadata = _describe_progress(train_state) | {"member": label, "metrics": metrics}
+        metadata["finished"] = {key: _describe_progress(state) for key, state in finished}
+        self.directory.save_round_checkpoint(Checkpoint(tree, metadata))
 
     def load_progress(self) -> _Progress:
-        checkpoint = self.directory.load_round_checkpoint(self.config.model.name)
+        checkpoint = self.directory.load_round_checkpoint(self.config.model.to_dict())
         distributed.wait_for_hosts()  # The leader must not replace the checkpoint before all have read it.
         if checkpoint is None:
             return _Progress()
         tree, metadata = checkpoint.tree, checkpoint.metadata
         logger.info("resuming after round %d", metadata["round"])
-        train_state = TrainState(
-            state=tree["state"],
-            best_state=tree.get("best_state"),
-            round=metadata["round"],
-            best_round=metadata["best_round"],
-            curve=tuple(metadata["curve"]),
-            seconds=metadata["seconds"],
-        )
-        return _Progress(metadata["metrics"], resumed_state=train_state)
+        resumed = {
+            label: _restore_progress(None, parallel.copy_to_host(tree["finished"][label]), fields)
+            for label, fields in metadata["finished"].items()
+        }
+        resumed[metadata["member"]] = _restore_progress(tree["state"], tree.get("best_state"), metadata)
+        return _Progress(metadata["metrics"], resumed)
 
-    def test_state(self, fit: _Fit, metrics: JsonObject) -> _Progress:
+    def test_states(self, train_states: TrainStates, metrics: JsonObject) -> _Progress:
         """Completes `metrics`, and saves the record. This is the only use of the test split."""
-        model, state = fit.model, fit.train_state.best_state
+        data, selection = self.split.tested.train, Selection.from_metrics(metrics, self.config)
+        settings, state = selection.join_states(self.config, data, train_states)
+        model = build_stored_model(settings, data)
         evaluator = fitting.make_evaluator(self.split.tested, self.dataset.catalog, self.config)
         slices, holdout = {}, None
         for split_name in set(evaluator.split_names) - {"validation"}:
@@ -233,7 +239,7 @@ class Trainer:
             lineage = recording.build_lineage(self.dataset, self.split, self.final_feedback, parent)
             item_texts = None if self.update else self.dataset.corpus.texts
             save_record(self.directory, RunRecord(lineage, self.dataset.table_rows, holdout, item_texts))
-        return _Progress(metrics, fit.get_calibration(), final_state=None if metrics["refit"] else state)
+        return _Progress(metrics, final_states=None if metrics["refit"] else train_states)
 
     def should_refit(self) -> bool:
         if self.split.trains_on_all:
@@ -249,6 +255,16 @@ class Trainer:
         return (
             f"{self.split.description}; held-out {held_out} were not trained on (refit=true trains on them)"
         )
+
+
+def _describe_progress(train_state: TrainState) -> JsonObject:
+    return {name: getattr(train_state, name) for name in _PROGRESS_FIELDS}
+
+
+def _restore_progress(state: PyTree, best_state: PyTree, fields: JsonObject) -> TrainState:
+    return TrainState(
+        state, best_state, fields["round"], fields["best_round"], tuple(fields["curve"]), fields["seconds"]
+    )
 
 
 def _order_unseen(unseen: csr_array, order: csr_array | None) -> csr_array | None:

@@ -27,7 +27,7 @@ def complete_run(config: ConfigDict, dataset: Dataset, workdir: Path) -> Recomme
 
 def complete_artifact(config: ConfigDict, dataset: Dataset, workdir: Path) -> ModelArtifact:
     """Starts, resumes or loads the run in `workdir`. All hosts call it, and only the leader writes."""
-    inputs.check_required_tables(config, dataset)
+    inputs.list_suitable_members(config, dataset)
     directory, is_leader = RunDirectory(workdir), distributed.is_leader()
     if is_leader:
         _check_directory(directory)

@@ -4,21 +4,25 @@ import dataclasses
 import functools
 import math
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from ml_collections import ConfigDict
 
 from listrec_jax._internal import csr
+from listrec_jax.config.blends import get_blend_config
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import fitting, inputs
+from listrec_jax.experiments.blending import Selection
 from listrec_jax.experiments.restrictions import restrict_dataset
 from listrec_jax.experiments.unseen_pairs import MatchedRun
-from listrec_jax.models import abilities, registry, warm_start
+from listrec_jax.models import abilities, blend, registry, warm_start
 from listrec_jax.models.base import Model
+from listrec_jax.models.calibration import NO_OFFSETS
 from listrec_jax.storage import atomic
 from listrec_jax.storage.finished_run import FinishedRun, RunRecord, save_record
 from listrec_jax.storage.live_directory import SourceRun
@@ -110,19 +114,58 @@ class Update:
     def make_split(self) -> splits.Split:
         """Holds out only pairs that the parent has not seen, unless they are too few and it is not needed."""
         split = inputs.make_split(self.config, self.dataset, self.parent.select_unseen_targets(self.dataset))
-        if split.trains_on_all and self._find_retrain_reason():
+        configs = self.list_member_configs()
+        if split.trains_on_all and all(self._find_retrain_reason(*member) for member in configs.items()):
             return inputs.make_split(self.config, self.dataset)
         return split
 
-    def start_stage(self, model: Model) -> StageStart:
-        """Returns the warm start of `model` or, if there is none, the reason."""
-        settings = self.config.train
-        if reason := self._find_retrain_reason():
+    @functools.cached_property
+    def parent_members(self) -> dict[str, blend.StoredMember]:
+        """The parent's members that the config has too, by their label in the config."""
+        artifact = self.parent.run.artifact
+        configs, members = inputs.list_suitable_members(self.config, self.dataset), {}
+        for parent_label, member in blend.split_members(artifact.settings, artifact.state).items():
+            labels = [label for label in configs if configs[label].model.name == member.settings["name"]]
+            if labels := [label for label in labels if label not in members]:
+                members[parent_label if parent_label in labels else labels[0]] = member
+        return members
+
+    @functools.cached_property
+    def parent_selection(self) -> Selection | None:
+        """What the parent chose, if the update can start from that."""
+        artifact = self.parent.run.artifact
+        member_count = len(blend.list_model_classes(artifact.settings))
+        if not self.config.train.warm_start or len(self.parent_members) < member_count:
+            return None
+        weights = {label: member.weight for label, member in self.parent_members.items()}
+        offsets = (
+            artifact.settings["offsets"] if artifact.settings["name"] == blend.Blend.name else NO_OFFSETS
+        )
+        return Selection(weights, {}, offsets if get_blend_config(self.config).calibration else NO_OFFSETS)
+
+    def list_member_configs(self) -> dict[str, ConfigDict]:
+        """A night's new pairs are too few to select members by, so the parent's choice stands."""
+        configs = inputs.list_suitable_members(self.config, self.dataset)
+        if self.parent_selection and get_blend_config(self.config).select_members:
+            return {label: configs[label] for label in self.parent_selection.weights}
+        return configs
+
+    def get_offsets(self, label: str) -> Sequence[float]:
+        """Returns the parent's offsets for its first member, on whose scale they are."""
+        selection = self.parent_selection
+        return selection.offsets if selection and label == next(iter(selection.weights)) else NO_OFFSETS
+
+    def start_stage(self, label: str, model: Model, config: ConfigDict) -> StageStart:
+        """Returns the warm start of the member `label` or, if there is none, the reason."""
+        settings = config.train
+        if reason := self._find_retrain_reason(label, config):
             return StageStart(model, settings.rounds, retrain_reason=reason)
         artifact = self.parent.run.artifact
         is_new = ~self.parent.mapping.lists.is_matched
         list_weights = warm_start.weight_similar_lists(model.data, is_new) if is_new.any() else None
-        previous = warm_start.PreviousState(artifact.state, self.parent.mapping, artifact.data, list_weights)
+        previous = warm_start.PreviousState(
+            self.parent_members[label].state, self.parent.mapping, artifact.data, list_weights
+        )
         adapted_model = model
         if isinstance(model, abilities.AdaptsToUpdates):
             adapted_model = model.adapt_to_update(previous, self.new_fraction)
@@ -135,10 +178,13 @@ class Update:
         max_rounds = settings.update_rounds or max(math.ceil(settings.rounds * self.new_fraction), 1)
         return StageStart(adapted_model, max_rounds, train_state)
 
-    def _find_retrain_reason(self) -> str | None:
-        name, parent_name = self.config.model.name, self.parent.run.artifact.settings["name"]
-        if not self.config.train.warm_start:
+    def _find_retrain_reason(self, label: str, config: ConfigDict) -> str | None:
+        name = config.model.name
+        if not config.train.warm_start:
             return "train.warm_start is false"
         if registry.get_model_class(name).advance is Model.advance:
             return f"{name} does not learn in rounds"
-        return None if name == parent_name else f"the earlier model is {parent_name}, not {name}"
+        if label in self.parent_members:
+            return None
+        parent_names = [model.name for model in blend.list_model_classes(self.parent.run.artifact.settings)]
+        return f"the earlier model is {' + '.join(parent_names)}, not {name}"

@@ -6,17 +6,10 @@ import re
 import secrets
 from pathlib import Path
 
-from ml_collections import ConfigDict
-
 from listrec_jax._internal.paths import to_local_path
 
 type WorkdirLike = str | os.PathLike[str] | None
 """An output directory, or None for a new one under `runs/`."""
-
-
-def get_label(config: ConfigDict) -> str:
-    """Returns the name of the config's model in tables and directory names."""
-    return config.label or config.model.name
 
 
 def to_directory_name(label: str) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from listrec_jax.data.interactions import Histories
 from listrec_jax.models.explanations import Contribution, HistoryTerms, TermReason
@@ -110,22 +109,6 @@ class AdaptsToUpdates(Protocol):
 
     def adapt_to_update(self, previous: PreviousState, new_fraction: float) -> Self:
         """Returns the model for an update in which `new_fraction` of the pairs are new."""
-
-
-@runtime_checkable
-class Calibrates(Protocol):
-    """For a model whose state has a part that is fitted on validation. Training does not read that part."""
-
-    def calibrate_state(
-        self, state: PyTree, histories: Histories, mask: Mask, ground_truth: csr_array
-    ) -> PyTree:
-        """Returns `state`, calibrated for the held-out lists `ground_truth` [histories, lists]."""
-
-    def get_calibration(self, state: PyTree) -> PyTree:
-        """Returns the part of `state` that `calibrate_state` sets."""
-
-    def replace_calibration(self, state: PyTree, calibration: PyTree) -> PyTree:
-        """Returns `state` with a result of `get_calibration`."""
 
 
 @runtime_checkable

@@ -4,6 +4,7 @@ An added list has had no exposure, so its lack of followers is no evidence again
 """
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Feedback
@@ -24,7 +25,11 @@ def estimate_added_rows(data: Feedback, table: np.ndarray) -> np.ndarray:
         return trained_rows
     popularity = trained.popularity[trained.nonempty_lists]
     prior_row = trained_rows[trained.nonempty_lists[popularity <= np.quantile(popularity, 0.1)]].mean(axis=0)
+    added_rows = prior_row + weight_neighbors(data) @ (trained_rows - prior_row)
+    return np.concatenate([trained_rows, added_rows], dtype=np.float32)
+
+
+def weight_neighbors(data: Feedback) -> csr_array:
+    """Returns [added lists, trained lists]. What a row's sum lacks of 1 is the weight of the prior."""
     weights = csr.with_values(data.added_list_neighbors, data.added_list_neighbors.data**SIMILARITY_EXPONENT)
-    prior_weight = PRIOR_SIMILARITY**SIMILARITY_EXPONENT
-    weights = csr.scale_entries(weights, rows=1 / (weights.sum(axis=1) + prior_weight))
-    return np.concatenate([trained_rows, prior_row + weights @ (trained_rows - prior_row)], dtype=np.float32)
+    return csr.scale_entries(weights, rows=1 / (weights.sum(axis=1) + PRIOR_SIMILARITY**SIMILARITY_EXPONENT))

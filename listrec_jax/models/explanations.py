@@ -62,6 +62,34 @@ def collect_history_terms(explanations: list[list[Contribution]]) -> list[Histor
     return terms
 
 
+def merge_history_terms(terms: list[HistoryTerms]) -> list[HistoryTerms]:
+    """Adds up the terms of the same item, list or name."""
+    by_kind = defaultdict(list)
+    for term in terms:
+        by_kind[term.kind].append(term)
+    return [HistoryTerms(kind, *_sum_by_index(group)) for kind, group in by_kind.items()]
+
+
+def merge_contributions(contributions: list[Contribution]) -> list[Contribution]:
+    """Adds up the terms of the same item, list or name, on each side."""
+    by_kind = defaultdict(list)
+    for term in contributions:
+        by_kind[term.side, term.kind].append(term)
+    return [Contribution(side, kind, *_sum_by_index(group)) for (side, kind), group in by_kind.items()]
+
+
+def _sum_by_index(terms: list[HistoryTerms] | list[Contribution]) -> tuple[np.ndarray, np.ndarray | None]:
+    if len(terms) == 1:
+        return terms[0].values, terms[0].indices
+    values = np.concatenate([term.values for term in terms])
+    if not (all_indices := [term.indices for term in terms if term.indices is not None]):
+        return values.sum(axis=0, keepdims=True), None
+    indices, rows = np.unique(np.concatenate(all_indices), return_inverse=True)
+    sums = np.zeros((len(indices), *values.shape[1:]))
+    np.add.at(sums, rows, values)
+    return sums, indices
+
+
 def repeat_on_list_side(terms: list[HistoryTerms], name: str) -> list[list[Contribution]]:
     """Returns both sides of each score. The list side has popularity, and the rest as the term `name`."""
     explanations = []

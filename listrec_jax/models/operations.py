@@ -18,6 +18,11 @@ def scores_each_list(model: Model) -> bool:
     return not isinstance(model, abilities.SelectsSets)
 
 
+def has_additive_scores(model: Model) -> bool:
+    """Returns whether `model` ranks by scores to which a blend can add."""
+    return scores_each_list(model) and not any(task.has_ratings for task in model.tasks)
+
+
 def has_popularity_term(model: Model) -> bool:
     return isinstance(model, abilities.ScalesPopularity) and model.has_popularity_term
 
@@ -82,3 +87,9 @@ def edit_state(model: Model, state: PyTree, lists: np.ndarray, *, before: int) -
     if (lists >= before).any():
         raise UnsupportedError(f"{model.name} represents a list only by its followers, so cannot add one")
     return state
+
+
+def update_prepared_state(model: Model, state: PyTree, previous: PyTree, lists: np.ndarray) -> PyTree:
+    if isinstance(model, abilities.PreparesEdits):
+        return model.update_prepared_state(state, previous, lists)
+    return model.prepare_state(state)

@@ -7,20 +7,25 @@ from typing import Any
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError, UnsupportedError, make_unknown_name_error
+from listrec_jax.losses import compute_softmax_loss
+from listrec_jax.models import sequential
 from listrec_jax.models.abilities import ReplacesModel
 from listrec_jax.models.base import ConfiguredModel, Model
 from listrec_jax.models.baselines.als import Als
 from listrec_jax.models.baselines.ease import Ease
 from listrec_jax.models.baselines.fm import Fm
+from listrec_jax.models.baselines.gf_cf import GfCf
 from listrec_jax.models.baselines.knn import ListKnn, UserKnn
 from listrec_jax.models.baselines.lightgcn import LightGcn
 from listrec_jax.models.baselines.multicbr.model import MultiCbr
 from listrec_jax.models.baselines.tfidf import Tfidf
 from listrec_jax.models.baselines.topic_mf import TopicMf
+from listrec_jax.models.baselines.transitions import Transitions
 from listrec_jax.models.bpr import Bpr
 from listrec_jax.models.coverage import CoverageModel
 from listrec_jax.models.lire.model import Lire
 from listrec_jax.models.lire_plus.model import LirePlus
+from listrec_jax.models.listwise.model import ListwiseParts, make_listwise_model
 from listrec_jax.models.lme import Lme
 from listrec_jax.models.lme_completion import LmeCompletion
 from listrec_jax.models.popularity import Glb, Pif, Ppop
@@ -29,9 +34,13 @@ from listrec_jax.models.ratings.fm import FmRatings
 from listrec_jax.models.ratings.knn import ItemKnnRatings, UserKnnRatings
 from listrec_jax.models.ratings.topic_mf import TopicMfRatings
 
+LireSeq, SasRec = (
+    make_listwise_model(name, ListwiseParts(module_class, sequential.make_optimizer, compute_softmax_loss))
+    for name, module_class in (("lire_seq", sequential.LireSeq), ("sasrec", sequential.SasRec))
+)
 BUILT_IN_MODELS: tuple[type[Model], ...] = (
     Glb, Ppop, Pif, Bpr, Lme, Lire, CoverageModel, LirePlus,
-    UserKnn, ListKnn, Als, Tfidf, Fm, TopicMf, LightGcn, Ease, MultiCbr,
+    UserKnn, ListKnn, Als, Tfidf, Fm, TopicMf, LightGcn, Ease, MultiCbr, GfCf, Transitions, LireSeq, SasRec,
     LmeCompletion, UserKnnRatings, ItemKnnRatings, AlsRatings, FmRatings, TopicMfRatings,
 )  # fmt: skip
 REGISTRY = {model_class.name: model_class for model_class in BUILT_IN_MODELS}

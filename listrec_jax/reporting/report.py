@@ -24,7 +24,8 @@ from listrec_jax.data.tasks import Task
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.evaluation.metric_registry import SET_METRICS
 from listrec_jax.evaluation.significance import MeanEstimate
-from listrec_jax.models import abilities, registry
+from listrec_jax.models import abilities
+from listrec_jax.models.blend import build_stored_model
 from listrec_jax.reporting import figures, tables
 from listrec_jax.reporting.comparison import Comparison
 from listrec_jax.reporting.comparison_results import RunResult
@@ -69,8 +70,9 @@ def write_run_report(directory: Path, config: ConfigDict, dataset: Dataset, arti
     if dataset.is_synthetic if config.report.samples is None else config.report.samples:
         sections.append(_build_sample_section(Recommender(artifact, directory), dataset.catalog.task))
     sections += [_build_data_section(dataset), _build_settings_section(config)]
-    verdict = _describe_run(metrics, dataset.catalog.task)
-    _write_report(directory, verdict, _list_facts(config, dataset, metrics["split"]), sections)
+    facts = {"Model": metrics["choice"]} if "choice" in metrics else {}
+    facts |= _list_facts(config, dataset, metrics["split"])
+    _write_report(directory, _describe_run(metrics, dataset.catalog.task), facts, sections)
 
 
 @matplotlib.rc_context(figures.STYLE)
@@ -122,18 +124,20 @@ def _list_facts(config: ConfigDict, dataset: Dataset, split_description: str) ->
 def _build_learning_sections(metrics: JsonObject, selection_metric: str) -> list[Section]:
     if len(metrics["curve"]) == 1 and not metrics["refit"]:
         return []
-    curves = {metrics["model"]: metrics["curve"]}
+    label = next(iter(metrics["blend"]["weights"])) if "choice" in metrics else metrics["model"]
+    curves = {label: metrics["curve"]}
     curve_figures = {"validation": figures.plot_learning_curves(curves, selection_metric)}
     for name in metrics["curve"][0]:
         if "log_" in name or "loss" in name:
             curve_figures[name] = figures.plot_learning_curves(curves, name, label_prefix="")
     text = f"Round {metrics['best_round']} of {len(metrics['curve'])} was kept"
+    text += f" for {label}" if "choice" in metrics else ""
     text += ", and the saved model was refitted on all the data." if metrics["refit"] else "."
     return [Section("Learning", text, figures=_render_figures(curve_figures))]
 
 
 def _build_histogram_sections(artifact: ModelArtifact) -> list[Section]:
-    model = registry.build_model(artifact.settings, artifact.data)
+    model = build_stored_model(artifact.settings, artifact.data)
     if not isinstance(model, abilities.PlotsHistograms):
         return []
     sections = []

@@ -19,7 +19,7 @@ class EventLog:
         """Replaces the log in `directory`, which may go beyond the checkpoint that has `earlier_rounds`."""
         from tensorboardX.event_file_writer import EventsWriter
 
-        directory.mkdir(exist_ok=True)
+        directory.mkdir(parents=True, exist_ok=True)
         for path in directory.glob("events.out.tfevents.*"):
             path.unlink()
         self._writer = EventsWriter(str((directory / "events").absolute()))

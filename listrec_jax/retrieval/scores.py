@@ -60,6 +60,21 @@ class Scores(NamedTuple):
         """Returns the scores of a model without embeddings, which `local` computes in full."""
         return cls(np.zeros((user_count, 1), np.float32), np.zeros((list_count, 1), np.float32), local)
 
+    def compute_block(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the scores [rows, lists] of the users at `rows`, on the host."""
+        queries, table = jax.device_get((self.queries, self.table))
+        if self.groups is None or self.table_rows is None:
+            is_zero = self.local is not None and not queries[rows].any()
+            block = 0 if is_zero else queries[rows] @ table.T
+        else:
+            groups = self.groups[rows]
+            block = np.empty((len(rows), len(self.table_rows(int(groups[0])))), np.float32)
+            for group in np.unique(groups).tolist():
+                block[groups == group] = queries[rows[groups == group]] @ table[self.table_rows(group)].T
+        return np.asarray(
+            block if self.local is None else jax.device_get(self.local(rows)) + block, np.float32
+        )
+
 
 class Ranking(NamedTuple):
     """The top lists of each user, in descending order of score."""

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from listrec_jax.data.dataset import NO_OWNER, Catalog, replace_texts
 from listrec_jax.errors import ListrecError, UnsupportedError
-from listrec_jax.models import abilities, operations, registry
+from listrec_jax.models import operations
+from listrec_jax.models.blend import build_stored_model
 from listrec_jax.serving import request_ids
 from listrec_jax.serving.snapshot import Snapshot
 from listrec_jax.storage.artifact import ModelArtifact
@@ -111,7 +112,7 @@ def _edit_snapshot(snapshot: Snapshot, edited_values: _FieldsByList) -> Snapshot
     }
     lists_by_id = pc.sort_indices(catalog.lists.ids).to_numpy().astype(int)
     data = artifact.data.with_list_items(rows, lists_by_id, catalog.list_texts)
-    model = registry.build_model(artifact.settings, data)
+    model = build_stored_model(artifact.settings, data)
 
     # A list whose other fields changed, and not its items, keeps what the model has learned of it.
     new_contents = {
@@ -140,10 +141,9 @@ def _edit_snapshot(snapshot: Snapshot, edited_values: _FieldsByList) -> Snapshot
     except UnsupportedError as error:
         added_ids = [list_id for list_id in new_contents if list_id not in artifact.catalog.lists.index]
         raise _UnusableListsError(dict.fromkeys(added_ids or new_contents, error)) from error
-    if isinstance(model, abilities.PreparesEdits):
-        prepared_state = model.update_prepared_state(state, snapshot.prepared_state, np.array(list(rows)))
-    else:
-        prepared_state = model.prepare_state(state)
+    prepared_state = operations.update_prepared_state(
+        model, state, snapshot.prepared_state, np.array(list(rows))
+    )
     edited = dataclasses.replace(artifact, state=state, data=data, catalog=catalog)
     return snapshot.with_model(edited, model, prepared_state)
 

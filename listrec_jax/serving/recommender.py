@@ -13,6 +13,7 @@ import pandas as pd
 from listrec_jax._internal.logs import logger
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.errors import UnsupportedError
+from listrec_jax.models.blend import split_members
 from listrec_jax.serving import edit_arguments
 from listrec_jax.serving.edit_arguments import FieldValues
 from listrec_jax.serving.log_follower import LogFollower, Trial
@@ -85,8 +86,10 @@ class Recommender(Queries):
 
     @property
     def params(self) -> PyTree:
-        """A copy of the trained parameters, as a pytree. Modifying it does not affect recommendations."""
-        return copy.deepcopy(self._get_snapshot().artifact.state)
+        """A copy of the trained parameters, as a pytree. A blend of several models has them by label."""
+        artifact = self._get_snapshot().artifact
+        first, *others = split_members(artifact.settings, artifact.state).values()
+        return copy.deepcopy(artifact.state if others else first.state)
 
     def add_lists(
         self,

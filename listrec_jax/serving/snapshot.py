@@ -8,8 +8,9 @@ import numpy as np
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Catalog
 from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Histories
-from listrec_jax.models import operations, registry
+from listrec_jax.models import operations
 from listrec_jax.models.base import Model
+from listrec_jax.models.blend import build_stored_model
 from listrec_jax.serving import visibility
 from listrec_jax.serving.encoding import EncodedRequest, RequestContext, RequestEncoder
 from listrec_jax.serving.request import Request
@@ -29,7 +30,7 @@ class Snapshot:
 
     @classmethod
     def from_artifact(cls, artifact: ModelArtifact) -> Self:
-        model = registry.build_model(artifact.settings, artifact.data)
+        model = build_stored_model(artifact.settings, artifact.data)
         context = _build_context(artifact, artifact, model)
         return cls(artifact, artifact, model, model.prepare_state(artifact.state), context)
 

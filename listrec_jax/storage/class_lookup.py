@@ -5,7 +5,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from listrec_jax.errors import ListrecError
 
@@ -18,7 +18,7 @@ class ClassFinder:
     under several module names, each time defining new classes.
     """
 
-    model_class: type | None = None  # The classes that its methods can refer to take precedence.
+    model_classes: Sequence[type] = ()  # The classes that their methods can refer to take precedence.
 
     def find_class(self, module_name: str, class_name: str, is_compatible: Callable[[type], bool]) -> type:
         """Returns the class named `class_name` for which `is_compatible` is true."""
@@ -43,7 +43,7 @@ class ClassFinder:
     @functools.cached_property
     def _model_namespaces(self) -> list[dict[str, object]]:
         """The globals of the model's methods. They outlive the temporary module of a plugin file."""
-        bases = self.model_class.__mro__ if self.model_class else ()
+        bases = [base for model_class in self.model_classes for base in model_class.__mro__]
         attributes = [getattr(base, name, None) for base in bases for name in vars(base)]
         namespaces = [function.__globals__ for function in attributes if inspect.isfunction(function)]
         return list({id(namespace): namespace for namespace in namespaces}.values())

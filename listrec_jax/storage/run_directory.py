@@ -10,7 +10,7 @@ import filelock
 
 from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.errors import ListrecError
-from listrec_jax.models import registry
+from listrec_jax.models.blend import list_model_classes
 from listrec_jax.storage import atomic, checkpoints, files
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.checkpoints import Checkpoint
@@ -100,17 +100,19 @@ class RunDirectory:
         checkpoints.save_checkpoint(directory, checkpoint)
         self.remove_round_checkpoints(keep=directory)
 
-    def load_round_checkpoint(self, model_name: str) -> Checkpoint | None:
-        """Returns the latest checkpoint of an unfinished run of the model `model_name`, if it has one."""
+    def load_round_checkpoint(self, model_settings: JsonObject) -> Checkpoint | None:
+        """Returns the latest checkpoint of an unfinished run with that `model` section, if it has one."""
         if not (directories := self._list_round_checkpoints()):
             return None
-        directory = directories[-1]
+        directory, model_name = directories[-1], model_settings["name"]
         with checkpoints.report_damage(directory):
             manifest = files.read_json(directory / checkpoints.MANIFEST_FILENAME)
             if format_1.is_format_1(manifest):
-                return format_1.load_round_checkpoint(directory, manifest, model_name)
-        class_finder = ClassFinder(registry.get_model_class(model_name))
-        return checkpoints.load_checkpoint(directory, class_finder, to_device=True)
+                checkpoint = format_1.load_round_checkpoint(directory, manifest, model_name)
+            else:
+                class_finder = ClassFinder(list_model_classes(model_settings))
+                checkpoint = checkpoints.load_checkpoint(directory, class_finder, to_device=True)
+            return format_2.upgrade_round_checkpoint(checkpoint, model_name)
 
     def remove_round_checkpoints(self, *, keep: Path | None = None) -> None:
         """Removes every round checkpoint but `keep`, and what interrupted saves left behind."""
@@ -134,8 +136,8 @@ class RunDirectory:
         manifest = files.read_json(directory / checkpoints.MANIFEST_FILENAME)
         if format_1.is_format_1(manifest):
             return format_1.load_final_checkpoint(directory, manifest)
-        model_name = checkpoints.read_manifest(directory)["metadata"]["model"]["name"]
-        return checkpoints.load_checkpoint(directory, ClassFinder(registry.get_model_class(model_name)))
+        model_settings = checkpoints.read_manifest(directory)["metadata"]["model"]
+        return checkpoints.load_checkpoint(directory, ClassFinder(list_model_classes(model_settings)))
 
     def _list_round_checkpoints(self) -> list[Path]:
         directories = [path for path in self.checkpoint_directory.glob("*") if path.name.isdecimal()]

@@ -11,6 +11,8 @@ from listrec_jax._internal import distributed, parallel
 from listrec_jax.training.divergence import check_parameter_bounds
 from listrec_jax.types import Key, PyTree, Scalar
 
+FORECAST_ROUNDS = 3
+
 type RoundMetrics = dict[str, float]
 """A round's number (`round`), its training diagnostics and its validation metrics."""
 
@@ -38,13 +40,16 @@ class TrainState:
 class Validation:
     """How to evaluate a state, and when to stop early."""
 
-    compute_metrics: Callable[[PyTree], Mapping[str, float]]
+    compute_metrics: Callable[
+        [PyTree, Sequence[RoundMetrics]], Mapping[str, float]
+    ]  # Given the earlier rounds.
     metric_name: str
     patience: int
     min_relative_gain: float = 0.0
-    # Takes a round's state and its number.
-    calibrate_state: Callable[[PyTree, int], PyTree] = lambda state, _: state
     is_lower_better: bool = False
+    min_forecast: float = (
+        -np.inf
+    )  # Training stops if `FORECAST_ROUNDS` more like the last would stay below it.
 
     def get_value(self, metrics: RoundMetrics) -> float:
         """Returns the metric, negated if lower values are better."""
@@ -53,6 +58,11 @@ class Validation:
     def should_stop_early(self, curve: Sequence[RoundMetrics]) -> bool:
         """Returns whether the last `patience` rounds together gained at most `min_relative_gain`."""
         values = [self.get_value(metrics) for metrics in curve]
+        if (
+            len(values) > 1
+            and max(values) + FORECAST_ROUNDS * max(values[-1] - values[-2], 0) < self.min_forecast
+        ):
+            return True
         earlier, recent = values[: -self.patience], values[-self.patience :]
         if not earlier:
             return False
@@ -64,9 +74,9 @@ class Validation:
         """Returns whether `metrics` are better than those of every round in `curve`."""
         return all(self.get_value(metrics) > self.get_value(earlier) for earlier in curve)
 
-    def evaluate_state(self, state: PyTree) -> RoundMetrics:
+    def evaluate_state(self, state: PyTree, curve: Sequence[RoundMetrics]) -> RoundMetrics:
         """Returns the metrics of `state`. All hosts get the same `metric_name`, so they stop together."""
-        metrics = dict(self.compute_metrics(state))
+        metrics = dict(self.compute_metrics(state, curve))
         metrics[self.metric_name] = distributed.broadcast_from_leader(metrics.get(self.metric_name, 0))
         return metrics
 
@@ -104,8 +114,7 @@ def iterate_rounds(
         check_parameter_bounds(diagnostics, limit=np.inf)
         metrics = {"round": round_number} | {name: float(value) for name, value in diagnostics.items()}
         if validation:
-            state = validation.calibrate_state(state, round_number)
-            metrics |= validation.evaluate_state(state)
+            metrics |= validation.evaluate_state(state, train_state.curve)
 
         is_best = validation is None or validation.is_best(metrics, train_state.curve)
         train_state = TrainState(

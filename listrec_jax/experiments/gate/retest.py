@@ -12,13 +12,15 @@ import pyarrow as pa
 from listrec_jax._internal import csr
 from listrec_jax._internal.logs import logger
 from listrec_jax.config import load_config
+from listrec_jax.config.blends import list_member_configs
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Dataset, Pairs
 from listrec_jax.data.text import Corpus
 from listrec_jax.experiments import fitting, recording
+from listrec_jax.experiments.blending import Selection
+from listrec_jax.experiments.members import MemberTrainer
 from listrec_jax.experiments.unseen_pairs import MatchedRun
-from listrec_jax.models import registry
-from listrec_jax.models.abilities import Calibrates
+from listrec_jax.models.blend import build_stored_model
 from listrec_jax.storage import run_directory
 from listrec_jax.storage.finished_run import FinishedRun, Holdout
 
@@ -48,10 +50,10 @@ def retest_on_new_pairs(candidate: FinishedRun, live: MatchedRun) -> Holdout | N
         f"{new_pairs.nnz:,}",
     )
     config = load_config(candidate.directory.path / run_directory.CONFIG_FILENAME, {"eval.sets": False})
-    model = registry.build_model(artifact.settings, split.train)
-    state = fitting.run_all_rounds(model, config, None, artifact.metrics["best_round"]).best_state
-    if isinstance(model, Calibrates):
-        state = model.replace_calibration(state, model.get_calibration(artifact.state))
+    selection = Selection.from_metrics(artifact.metrics, config)
+    trainer = MemberTrainer(config, list_member_configs(config), split.train, round_counts=selection.rounds)
+    settings, state = selection.join_states(config, split.train, trainer.fit_members().train_states)
+    model = build_stored_model(settings, split.train)
     evaluator = fitting.make_evaluator(split, dataset.catalog, config)
     if "test" not in evaluator.split_names:
         return None

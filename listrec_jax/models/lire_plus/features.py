@@ -1,13 +1,14 @@
 """Computes the inputs of Lire+ that are not learned: item features and list statistics."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
 from listrec_jax._internal import csr
 from listrec_jax._internal.arrays import normalize_vectors
-from listrec_jax._internal.parallel import ROW_BLOCK_SIZE, map_row_blocks
+from listrec_jax._internal.parallel import compute_row_blocks
+from listrec_jax._internal.svd import multiply_sparse, whiten_vectors
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.errors import ListrecError
 from listrec_jax.models import calibration
@@ -22,15 +23,6 @@ RESTART_NOISE = 0.05  # Lets an update fill the dimensions that were null in the
 ALL_ROWS = slice(None)
 
 type Rows = np.ndarray | slice
-
-
-def compute_row_blocks(
-    function: Callable[[slice], np.ndarray], shape: tuple[int, int], dtype: type = np.float32
-) -> np.ndarray:
-    """Returns the array whose rows `block` are `function(block)`, computed on every core."""
-    result: np.ndarray = np.empty(shape, dtype)
-    map_row_blocks(lambda block: result.__setitem__(block, function(block)), shape[0])
-    return result
 
 
 def compute_features(
@@ -92,32 +84,16 @@ def compute_item_features(
     basis = rng.standard_normal((contexts.shape[0], rank), np.float32)
     if previous is None:
         for _ in range(POWER_ITERATION_COUNT):
-            basis = _whiten_vectors(_multiply_sparse(contexts, _multiply_sparse(transposed, basis)))
+            basis = whiten_vectors(multiply_sparse(contexts, multiply_sparse(transposed, basis)))
     else:
         noise = basis * np.float32(RESTART_NOISE / np.sqrt(len(basis)))
-        basis = _whiten_vectors(_multiply_sparse(contexts, previous / item_scale[:, None]) + noise)
-    item_features = _whiten_vectors(_multiply_sparse(transposed, basis))
+        basis = whiten_vectors(multiply_sparse(contexts, previous / item_scale[:, None]) + noise)
+    item_features = whiten_vectors(multiply_sparse(transposed, basis))
     item_features *= item_scale[:, None]
     if previous is None:
         return item_features
     left, _, right = np.linalg.svd(item_features.T @ previous)  # The orthogonal Procrustes problem.
     return item_features @ (left @ right)
-
-
-def _multiply_sparse(matrix: csr_array, vectors: np.ndarray) -> np.ndarray:
-    return compute_row_blocks(lambda block: matrix[block] @ vectors, (matrix.shape[0], vectors.shape[1]))
-
-
-def _whiten_vectors(vectors: np.ndarray) -> np.ndarray:
-    """Replaces `vectors` in place by their left singular vectors. Null directions become zero columns."""
-    eigenvalues, eigenvectors = np.linalg.eigh((vectors.T @ vectors).astype(np.float64))
-    is_significant = eigenvalues > 1e-6 * eigenvalues[-1]
-    scale = is_significant / np.sqrt(np.where(is_significant, eigenvalues, 1))
-    transform = (eigenvectors * scale).astype(np.float32)
-    for start in range(0, len(vectors), 8 * ROW_BLOCK_SIZE):  # BLAS has its own threads.
-        block = vectors[start : start + 8 * ROW_BLOCK_SIZE]
-        block[:] = block @ transform
-    return vectors
 
 
 def compute_content(items: csr_array, item_features: np.ndarray) -> np.ndarray:
@@ -154,14 +130,13 @@ def compute_list_inputs(data: Feedback, features: LirePlusFeatures, lists: Rows 
     statistics[:, scoring.POPULARITY_COLUMN] = np.log1p(popularity) - 1
     statistics[:, scoring.FIRST_CONTENT_COLUMN : -scoring.CONTENT_COLUMN_COUNT] = content_columns
     # Training treats lists of average popularity as cold, but a list without followers is less popular.
-    mean_popularity = data.popularity[data.popularity > 0].mean() if data.popularity.any() else 1
+    # An added list has had no exposure, so its lack of followers is no evidence against it.
+    is_penalized = (popularity == 0) & ~data.is_added[lists]
     return ListInputs(
         content=compute_list_content(data, features.item_features, features.words, lists),
         statistics=statistics,
         is_cold=popularity == 0,
-        is_added=data.is_added[lists],
-        follower_groups=calibration.assign_groups(popularity),
-        cold_offset=np.array(-np.log(mean_popularity), np.float32),
+        offsets=-calibration.compute_cold_penalty(data) * is_penalized,
     )
 
 

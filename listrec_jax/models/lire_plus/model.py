@@ -8,7 +8,6 @@ from typing import Self
 
 import jax
 import numpy as np
-from scipy.sparse import csr_array
 
 from listrec_jax import losses
 from listrec_jax._internal import csr, parallel
@@ -17,7 +16,6 @@ from listrec_jax._internal.randomness import get_key_data, make_host_rng
 from listrec_jax._internal.resources import check_index_range, check_memory
 from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import ListrecError
-from listrec_jax.models import calibration
 from listrec_jax.models.base import ConfiguredModel, RoundInfo
 from listrec_jax.models.explanations import Contribution, HistoryTerms
 from listrec_jax.models.hyperparameters import SearchSpace
@@ -32,7 +30,6 @@ from listrec_jax.models.lire_plus.state import LirePlusFeatures, LirePlusParams,
 from listrec_jax.models.lire_plus.training_data import TrainingData, build_training_data
 from listrec_jax.models.warm_start import PreviousState, check_shape, get_step_scale, transfer_arrays
 from listrec_jax.nn import ItemSignal, ListSignal
-from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.training.divergence import check_parameter_bounds
 from listrec_jax.types import Array, Key
@@ -179,24 +176,6 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     def strip_optimizer_state(self, state: LirePlusState) -> LirePlusState:
         return dataclasses.replace(state, optimizer=None)
 
-    def calibrate_state(
-        self, state: LirePlusState, histories: Histories, mask: Mask, ground_truth: csr_array
-    ) -> LirePlusState:
-        groups = calibration.assign_groups(self.data.popularity)
-        adjustable_groups = calibration.find_adjustable_groups(groups, mask, ground_truth)
-        if not (self.config.calibration and len(adjustable_groups)):
-            return state
-        scores = self.prepare_state(parallel.copy_to_host(self.strip_optimizer_state(state))).score(histories)
-        held_out = calibration.collect_scores(scores, mask, ground_truth, groups)
-        offsets = calibration.choose_offsets(held_out, _get_calibration(state), adjustable_groups)
-        return dataclasses.replace(state, calibration=offsets)
-
-    def get_calibration(self, state: LirePlusState) -> np.ndarray | None:
-        return state.calibration
-
-    def replace_calibration(self, state: LirePlusState, calibration: np.ndarray | None) -> LirePlusState:
-        return dataclasses.replace(state, calibration=calibration)
-
     def prepare_state(self, state: LirePlusState) -> Scorer:
         return self._build_scorer(state, features.ALL_ROWS)
 
@@ -210,8 +189,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         gates = scoring.make_gates(state.params, len(index))
         params = dataclasses.replace(state.params, list_embeddings=state.params.list_embeddings[lists])
         list_inputs = features.compute_list_inputs(self.data, state.features, lists)
-        group_offsets = np.append(_get_calibration(state), np.float32(0))  # The last group has no offset.
-        tables = scoring.compute_list_tables(params, gates, list_inputs, group_offsets)
+        tables = scoring.compute_list_tables(params, gates, list_inputs)
         return Scorer(state.params, state.features, gates, tables, index, self.signal_cache)
 
     def score(self, state: Scorer, histories: Histories) -> Scores:
@@ -261,8 +239,4 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
             previous._replace(state={"list_embeddings": previous_params.list_embeddings}),
         )
         params = dataclasses.replace(previous_params, **embeddings)
-        return dataclasses.replace(initial, params=params, calibration=previous.state.calibration)
-
-
-def _get_calibration(state: LirePlusState) -> np.ndarray:
-    return np.zeros(calibration.GROUP_COUNT, np.float32) if state.calibration is None else state.calibration
+        return dataclasses.replace(initial, params=params)

@@ -108,21 +108,16 @@ class ListTables(NamedTuple):
         )
 
 
-def compute_list_tables(
-    params: LirePlusParams, gates: GatedSignals, lists: ListInputs, group_offsets: np.ndarray
-) -> ListTables:
-    """Returns the tables of all `lists`. `group_offsets` has one value for each follower group."""
+def compute_list_tables(params: LirePlusParams, gates: GatedSignals, lists: ListInputs) -> ListTables:
+    """Returns the tables of all `lists`."""
     is_cold = lists.is_cold[:, None]
     pooling_vectors = embed_lists(params, lists.content, params.list_embeddings)
     embedded_lists = np.where(is_cold, embed_cold_lists(params, lists.content), pooling_vectors)
     statistics = np.where(is_cold, to_cold_statistics(lists.statistics), lists.statistics)
     vectors = compute_list_vectors(params, embedded_lists, statistics)
 
-    offsets = lists.cold_offset * lists.is_cold + np.take(group_offsets, lists.follower_groups)
-    # An added list has had no exposure, so its lack of followers is no evidence against it.
-    offsets = np.where(lists.is_added, np.maximum(offsets, 0), offsets)
     is_constant = np.arange(vectors.shape[1]) == pooling_vectors.shape[1] + CONSTANT_COLUMN
-    vectors = vectors + offsets[:, None] * is_constant
+    vectors = vectors + lists.offsets[:, None] * is_constant
 
     # Popularity is all that does not depend on which items and lists a user has: z B s, the offset and z U·v.
     history_terms = multiply_matrices(embedded_lists, params.history_projection.T)

@@ -57,9 +57,7 @@ class ListInputs:
     content: Array  # c, [lists, rank]
     statistics: Array  # s, [lists, list statistics], as if every list had followers
     is_cold: Array  # [lists], whether the list has no follower
-    is_added: Array  # [lists], whether the list was added after training
-    follower_groups: Array  # [lists], the index of the list's calibrated offset
-    cold_offset: Array  # Added to the score of a cold list, before calibration.
+    offsets: Array  # [lists], added to the score
 
 
 @struct.dataclass
@@ -69,4 +67,3 @@ class LirePlusState:
     params: LirePlusParams
     features: LirePlusFeatures
     optimizer: OptimizerState[LirePlusParams] | None = None
-    calibration: np.ndarray | None = None  # The offset of each follower group, on the host. None means 0.

@@ -169,7 +169,7 @@ def _quantize_user_content(data: Feedback, item_features: np.ndarray) -> jax.Arr
         return np.rint(sums, out=sums)
 
     shape = data.user_count, item_features.shape[1]
-    return _to_devices(features.compute_row_blocks(quantize_block, shape, np.int8))
+    return _to_devices(parallel.compute_row_blocks(quantize_block, shape, np.int8))
 
 
 def _build_item_index(data: Feedback, weights: np.ndarray) -> ItemIndex:

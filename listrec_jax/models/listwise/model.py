@@ -17,6 +17,7 @@ from listrec_jax._internal import arrays, csr, parallel
 from listrec_jax._internal.randomness import derive_seed, make_host_rng
 from listrec_jax._internal.resources import check_memory
 from listrec_jax.data.interactions import Histories
+from listrec_jax.data.sequences import check_order
 from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.models import custom_settings
 from listrec_jax.models.base import ConfiguredModel, RoundInfo
@@ -74,10 +75,8 @@ class ListwiseModel(ConfiguredModel[ListwiseConfig]):
 
     def init(self, key: Key) -> ListwiseState:
         config = self.config
-        if self.module.is_causal and self.data.list_order is None:
-            raise UnsupportedError(
-                f"{self.name} needs histories with positions or timestamps, which this data lacks"
-            )
+        if self.module.is_causal:
+            check_order(self.data.list_order, self.name)
         parameter_count = sum(
             leaf.size for leaf in jax.tree.leaves(network.split_encoders(self.module.abstract_encoders)[1])
         )

@@ -1,0 +1,114 @@
+"""Chooses the weights and offsets of a blend on held-out follows, by reranking its members' top lists."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from listrec_jax._internal import csr, parallel
+from listrec_jax.evaluation import metrics
+from listrec_jax.models.calibration import GROUP_COUNT
+from listrec_jax.retrieval.masks import Mask
+from listrec_jax.retrieval.scores import Scores
+from listrec_jax.retrieval.top_k import HOST_BLOCK_CELLS
+
+CUTOFF = 20  # The weights maximize NDCG at this rank.
+MEMBER_TOP_COUNT = 60  # The lists of each member that are reranked.
+STANDARD_ERROR_COUNT = 2  # A significant change raises NDCG by this many standard errors.
+MAX_CHANGE_COUNT = 8
+# The grids are in units of the distance from the first to the `CUTOFF`th score.
+WEIGHT_GRID = np.append(0, 2 ** np.arange(-4, 2.1, 0.5))
+OFFSET_GRID = np.append(0, 2 ** np.arange(-3, 3.1, 0.25))
+
+
+class CandidatePool(NamedTuple):
+    """The terms of each user's candidates: the score of each member, and then 1 or 0 for each group."""
+
+    terms: np.ndarray  # [terms, users, candidates]
+    is_valid: np.ndarray  # [users, candidates], False for a repeated or masked list
+    hit_cells: tuple[np.ndarray, ...]  # The user and the column of each held-out candidate.
+    ideal_dcgs: np.ndarray  # [users]
+
+    def sum_terms(self, weights: np.ndarray) -> np.ndarray:
+        return np.where(self.is_valid, np.tensordot(weights.astype(np.float32), self.terms, 1), -np.inf)
+
+    def compute_ndcg(self, scores: np.ndarray) -> np.ndarray:
+        """Returns each user's NDCG for `scores` [users, candidates]. A hit loses every tie."""
+        users = self.hit_cells[0]
+        top_scores = np.sort(scores, axis=1)[:, -CUTOFF - 1 :]
+        ranks = np.count_nonzero(top_scores[users] >= scores[self.hit_cells][:, None], axis=1) - 1
+        discounts = np.append(metrics.compute_discounts(CUTOFF), 0)
+        return np.bincount(users, discounts[ranks], len(self.ideal_dcgs)) / self.ideal_dcgs
+
+    def measure_spread(self, member: int) -> float:
+        """Returns the median distance between a user's first and `CUTOFF`th score, or 1 if all are 0."""
+        top_scores = np.sort(np.where(self.is_valid, self.terms[member], -np.inf), axis=1)[:, -CUTOFF:]
+        distances = top_scores[:, -1] - np.where(np.isfinite(top_scores), top_scores, np.inf).min(axis=1)
+        return float(np.median(distances[distances > 0])) if (distances > 0).any() else 1.0
+
+
+def collect_candidates(
+    all_scores: Sequence[Scores], mask: Mask, ground_truth: csr_array, groups: np.ndarray
+) -> CandidatePool:
+    """Takes the first member's top lists in each group and, if there are several, those of each member."""
+    group_lists = [np.flatnonzero(groups == group) for group in np.unique(groups)]
+
+    def collect_block(rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        blocks = [scores.compute_block(rows) for scores in all_scores]
+        is_eligible = mask.take_rows(rows).to_dense()
+        masked = [np.where(is_eligible, block, -np.inf) for block in blocks]
+        tops = [lists[_find_top_columns(masked[0].take(lists, axis=1), CUTOFF)] for lists in group_lists]
+        if len(blocks) > 1:
+            tops += [_find_top_columns(block, MEMBER_TOP_COUNT) for block in masked]
+        lists = np.sort(np.hstack(tops), axis=1)
+        is_valid = np.take_along_axis(is_eligible, lists, axis=1) & (np.diff(lists, prepend=-1) > 0)
+        terms = [np.take_along_axis(block, lists, axis=1) for block in blocks]
+        terms += [groups[lists] == group for group in range(GROUP_COUNT)]
+        is_hit = is_valid & (metrics.gather_relevance(lists, ground_truth[rows]) > 0)
+        return np.stack(terms, axis=1, dtype=np.float32), is_valid, is_hit
+
+    user_count, list_count = ground_truth.shape
+    block_size = max(HOST_BLOCK_CELLS // list_count, 1)
+    row_blocks = np.split(np.arange(user_count), range(block_size, user_count, block_size))
+    terms, is_valid, is_hit = map(
+        np.concatenate, zip(*parallel.map_in_threads(collect_block, row_blocks), strict=True)
+    )
+    hit_limits = csr.count_per_row(ground_truth).clip(1, CUTOFF)
+    ideal_dcgs = np.cumsum(metrics.compute_discounts(CUTOFF))[hit_limits - 1]
+    return CandidatePool(terms.swapaxes(0, 1).copy(), is_valid, np.nonzero(is_hit), ideal_dcgs)
+
+
+def _find_top_columns(scores: np.ndarray, count: int) -> np.ndarray:
+    count = min(count, scores.shape[1])
+    return np.argpartition(scores, -count, axis=1)[:, -count:]
+
+
+def choose_weights(
+    pool: CandidatePool, weights: np.ndarray, adjustable_groups: Iterable[int], *, needs_significance: bool
+) -> np.ndarray:
+    """Returns a weight for each term of `pool`, by greedy coordinate ascent from `weights`.
+
+    The first weight is fixed. A change of an offset must be significant, and so must that of a member's
+    weight if `needs_significance`.
+    """
+    member_count, unit = len(weights) - GROUP_COUNT, pool.measure_spread(0)
+    grids = {member: WEIGHT_GRID * unit / pool.measure_spread(member) for member in range(1, member_count)}
+    grids |= {member_count + group: OFFSET_GRID * unit for group in adjustable_groups}
+    changes = [(term, float(f"{value:.3g}")) for term, grid in grids.items() for value in grid]
+    weights = weights.astype(float)
+    for _ in range(MAX_CHANGE_COUNT if changes else 0):
+        scores = pool.sum_terms(weights)
+        baseline, mean_gains = pool.compute_ndcg(scores), []
+        for term, value in changes:
+            gains = (
+                pool.compute_ndcg(scores + np.float32(value - weights[term]) * pool.terms[term]) - baseline
+            )
+            is_tested = needs_significance or term >= member_count
+            min_gain = is_tested * STANDARD_ERROR_COUNT * gains.std() / np.sqrt(len(gains))
+            mean_gains.append(gains.mean() if gains.mean() > min_gain else 0)
+        if not any(mean_gains):
+            break
+        term, value = changes[np.argmax(mean_gains)]
+        weights[term] = value
+    return weights
