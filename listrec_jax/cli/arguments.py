@@ -136,6 +136,7 @@ def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(
         "--trials", type=int, default=1, help="settings that each model may try on validation (default: 1)"
     )
+    add_flag("--folds", type=int, default=1, help="rolling splits by time (default: 1)")
     add_flag("--baseline", help="the model to test the others against (default: the best on validation)")
     add_flag(
         "--metrics", action="extend", type=split_commas, default=[], help="the columns, such as recall@20,auc"

@@ -63,6 +63,7 @@ def _run_compare(options: Namespace) -> None:
     comparison = listrec.compare(
         options.configs,
         trials=options.trials,
+        folds=options.folds,
         baseline=options.baseline,
         metrics=options.metrics,
         rankings=rankings,

@@ -5,6 +5,7 @@ import sys
 
 import pandas as pd
 
+from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
 from listrec_jax.storage.files import JsonObject
 
 
@@ -24,9 +25,13 @@ def write_output(text: str) -> None:
 
 def write_metrics(metrics: JsonObject) -> None:
     """Writes the split and the metrics of a run or an evaluation."""
-    from listrec_jax.reporting.tables import build_metrics_table
+    from listrec_jax.reporting.tables import build_metrics_table, describe_query_counts
 
-    write_output(f"Split: {metrics['split']}.\n\n")
+    lines = [f"Split: {metrics['split']}.\n"]
+    for split_name in metrics["popularity"].keys() - {"validation"}:
+        task = TASKS[metrics.get("task", RECOMMEND_LISTS.name)]
+        lines.append(f"Tested on {describe_query_counts(metrics[split_name], task)}.\n")
+    write_output("".join(lines) + "\n")
     if len(table := build_metrics_table(metrics)):
         write_output(format_table(table))
 

@@ -9,7 +9,8 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from listrec_jax._internal.schema import ConfigSection, Setting
-from listrec_jax.data.export_times import ExportTimes
+from listrec_jax.data import holdout
+from listrec_jax.data.export_times import ExportTimes, parse_time_setting
 from listrec_jax.data.synthetic import generate
 from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
 from listrec_jax.errors import ListrecError
@@ -74,12 +75,47 @@ class DataConfig(ConfigSection):
     in_memory: Annotated[
         bool, Setting("True in the saved config of a run on a `Dataset`, which needs its data to be given.")
     ] = False
+    split: Annotated[
+        str,
+        Setting(
+            "How pairs are held out. Every value but `auto` overrides a `split` column.",
+            choices=holdout.METHODS,
+        ),
+    ] = "auto"
+    split_fractions: Annotated[
+        tuple[float, ...], Setting("The fractions of the pairs for validation and for test.", maximum=1)
+    ] = holdout.DEFAULT_FRACTIONS
+    split_times: Annotated[
+        tuple[str, ...],
+        Setting("For `time`: when validation and test begin and, optionally, when test ends."),
+    ] = ()
+    fold: Annotated[
+        int, Setting("For `time`: moves the split back by this many test fractions, and ignores later pairs.")
+    ] = 0
     split_seed: Annotated[int, Setting("Seed of the split, which all values of `seed` have in common.")] = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.exported_at is not None:
             ExportTimes.from_setting(self.exported_at)
+        self.make_split_rule()
+
+    def make_split_rule(self) -> holdout.SplitRule:
+        fractions = tuple(self.split_fractions)
+        if len(fractions) != 2 or min(fractions) <= 0 or sum(fractions) + self.fold * fractions[1] > 0.999:
+            raise ListrecError(
+                "data.split_fractions must be two positive numbers that leave pairs for training, "
+                f"got {fractions} with data.fold={self.fold}"
+            )
+        times = tuple(parse_time_setting("data.split_times", text) / 1e9 for text in self.split_times)
+        if times and (len(times) not in (2, 3) or sorted(set(times)) != list(times) or self.fold):
+            raise ListrecError(
+                "data.split_times must be two or three times in increasing order, without data.fold, "
+                f"got {self.split_times}"
+            )
+        if (times or self.fold) and self.split not in ("auto", "time"):
+            raise ListrecError(f"data.split_times and data.fold need data.split=time, got {self.split}")
+        return holdout.SplitRule("time" if times or self.fold else self.split, fractions, times, self.fold)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,19 @@ TABLE_NAMES = ("list_items", "user_items", "user_lists", "items", "lists")
 MAX_CLOCK_SKEW_NS = 300 * 10**9
 
 
+def parse_time_setting(key: str, text: str) -> int:
+    """Returns nanoseconds since 1970, for ISO 8601, in UTC unless it has a zone, or for seconds."""
+    try:
+        if text.partition(".")[0].isdecimal() and len(text) > len("YYYYMMDD"):
+            return pd.Timestamp(float(text), unit="s").as_unit("ns").value
+        datetime.datetime.fromisoformat(text)  # pandas would also guess at other forms.
+        return pd.Timestamp(text).as_unit("ns").value
+    except (ValueError, OverflowError) as error:
+        raise ListrecError(
+            f"{key} must be ISO 8601, such as 2027-01-31T02:00:00Z, or seconds since 1970, got {text!r}"
+        ) from error
+
+
 @dataclasses.dataclass(frozen=True)
 class ExportTimes:
     """The default stands for tables of unknown age, which count as older than every edit."""
@@ -27,21 +40,8 @@ class ExportTimes:
 
     @classmethod
     def from_setting(cls, text: str) -> Self:
-        """Parses `data.exported_at`: ISO 8601, in UTC unless it has a zone, or seconds since 1970."""
-        try:
-            is_seconds = text.partition(".")[0].isdecimal() and len(text) > len("YYYYMMDD")
-            if not is_seconds:
-                datetime.datetime.fromisoformat(text)  # pandas would also guess at other forms.
-            time_ns = (
-                (pd.Timestamp(float(text), unit="s") if is_seconds else pd.Timestamp(text))
-                .as_unit("ns")
-                .value
-            )
-        except (ValueError, OverflowError) as error:
-            raise ListrecError(
-                f"data.exported_at must be ISO 8601, such as 2027-01-31T02:00:00Z, or seconds since 1970, "
-                f"got {text!r}"
-            ) from error
+        """Parses `data.exported_at`."""
+        time_ns = parse_time_setting("data.exported_at", text)
         if time_ns > time.time_ns() + MAX_CLOCK_SKEW_NS:
             raise ListrecError(
                 f"data.exported_at is in the future: {text!r}; a time without a zone is in UTC"

@@ -81,12 +81,13 @@ class Histories:
             return sequences.apply_order(self.items, self._item_order)
         return sequences.apply_order(self.lists, self._list_order)
 
-    def append_lists(self, later: csr_array) -> Self:
+    def append_entries(self, kind: HistoryKind, later: csr_array) -> Self:
         """Returns the histories, each continued by its row of `later`, which is as from `get_ordered`."""
-        lists = csr.to_binary(self.lists + csr.to_binary(later).sorted_indices())
-        return dataclasses.replace(
-            self, lists=lists, _list_order=sequences.continue_order(self._list_order, later)
-        )
+        order = sequences.continue_order(self._item_order if kind == "items" else self._list_order, later)
+        entries = csr.to_binary(getattr(self, kind) + csr.to_binary(later).sorted_indices())
+        if kind == "items":
+            return dataclasses.replace(self, items=entries, _item_order=order)
+        return dataclasses.replace(self, lists=entries, _list_order=order)
 
     def restrict_lists(self, list_count: int) -> Self:
         """Returns the histories without the lists from index `list_count` up."""

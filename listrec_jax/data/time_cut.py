@@ -3,9 +3,11 @@
 import dataclasses
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Dataset, Pairs
+from listrec_jax.data.timestamps import MIN_EPOCH_SECONDS
 
 
 def cut_tables(dataset: Dataset, is_held_out: np.ndarray, is_candidate: np.ndarray) -> tuple[Dataset, str]:
@@ -29,20 +31,15 @@ def cut_tables(dataset: Dataset, is_held_out: np.ndarray, is_candidate: np.ndarr
         cutoff = min(last_times.min(), train_times.max() if len(train_times) else np.inf)
         user_cutoffs, list_cutoffs = np.full(len(catalog.users), cutoff), np.full(len(catalog.lists), cutoff)
     else:
-        user_cutoffs = _find_earliest(held_out.users, last_times, len(catalog.users))
-        list_cutoffs = _find_earliest(held_out.targets, last_times, len(catalog.lists))
+        user_cutoffs = find_earliest(held_out.users, last_times, len(catalog.users))
+        list_cutoffs = find_earliest(held_out.targets, last_times, len(catalog.lists))
 
     consumed, positions, cut_names = dataset.consumed, dataset.item_positions, []
     if consumed.times is not None:
         consumed = consumed.select_rows(consumed.times <= user_cutoffs[consumed.users])
         cut_names.append(catalog.task.feature_table)
     if dataset.item_times is not None:
-        positions = csr.filter_entries(
-            positions, dataset.item_times <= csr.repeat_per_entry(positions, list_cutoffs)
-        )
-        positions = csr.with_values(
-            positions, _renumber_positions(csr.get_entry_rows(positions), positions.data)
-        )
+        positions = cut_list_items(dataset, list_cutoffs)
         cut_names.append("list_items")
     is_trained = ~is_held_out & (is_candidate | (follows.times <= user_cutoffs[follows.users]))
     is_trained &= csr.count_per_row(positions)[follows.targets] > 0
@@ -58,12 +55,24 @@ def cut_tables(dataset: Dataset, is_held_out: np.ndarray, is_candidate: np.ndarr
     return train, clause
 
 
+def cut_list_items(dataset: Dataset, cutoffs: np.ndarray) -> csr_array:
+    """Returns `item_positions` without the items that were added after their list's time in `cutoffs`."""
+    positions = dataset.item_positions
+    positions = csr.filter_entries(positions, dataset.item_times <= csr.repeat_per_entry(positions, cutoffs))
+    return csr.with_values(positions, _renumber_positions(csr.get_entry_rows(positions), positions.data))
+
+
 def has_time_order(pairs: Pairs) -> bool:
     """Returns False without timestamps, or with one value for all rows, such as the date of an import."""
     return pairs.times is not None and len(pairs.times) > 0 and np.ptp(pairs.times) > 0
 
 
-def _find_earliest(indices: np.ndarray, times: np.ndarray, count: int) -> np.ndarray:
+def format_time(seconds: float) -> str:
+    """Returns a time in UTC, or the value of a counter."""
+    return f"{seconds:.15g}" if seconds < MIN_EPOCH_SECONDS else str(np.datetime64(int(seconds), "s"))
+
+
+def find_earliest(indices: np.ndarray, times: np.ndarray, count: int) -> np.ndarray:
     earliest = np.full(count, np.inf)
     np.minimum.at(earliest, indices, times)
     return earliest

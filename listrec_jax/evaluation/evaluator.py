@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Catalog, Pairs
 from listrec_jax.data.interactions import Histories
-from listrec_jax.data.splits import Split, order_pairs
+from listrec_jax.data.splits import Split
 from listrec_jax.data.topics import compute_item_topics
 from listrec_jax.evaluation import metrics, set_metrics
 from listrec_jax.evaluation.metric_registry import (
@@ -159,7 +159,7 @@ class Evaluator:
                 ranked[:, :k], evaluation_set.mask.candidate_mask
             )
         columns |= self._compute_band_recalls(ranked, hits, ground_truth)
-        means |= self.count_users(len(ranked), evaluation_set.eligible_count)
+        means |= self.count_users(evaluation_set.histories, evaluation_set.eligible_count)
         return EvaluationResult(
             means, pd.DataFrame(columns, copy=False), evaluation_set.histories.users, ranked
         )
@@ -187,10 +187,15 @@ class Evaluator:
             cold_targets: self.evaluate_ranker(ranker, split_name, cold=True),
         }
 
-    def count_users(self, user_count: int, eligible_count: int) -> dict[str, float]:
+    def count_users(self, histories: Histories, eligible_count: int) -> dict[str, float]:
         """Returns the sample sizes that are stored with the metrics."""
         is_sampled = eligible_count > self.config.eval.max_users > 0
-        return {"users": user_count} | ({"sampled_from": eligible_count} if is_sampled else {})
+        history_lengths = csr.count_per_row(histories.lists) + csr.count_per_row(histories.items)
+        counts = {
+            "users": len(histories),
+            "users_without_history": int(np.count_nonzero(history_lengths == 0)),
+        }
+        return counts | ({"sampled_from": eligible_count} if is_sampled else {})
 
     def select_users(self, split_name: str, *, cold: bool = False) -> EvaluationSet:
         """Returns the users who have a held-out candidate, or a seeded sample of `eval.max_users` of them."""
@@ -204,15 +209,24 @@ class Evaluator:
             rng = np.random.default_rng(self.config.data.split_seed)
             users = np.sort(rng.choice(users, self.config.eval.max_users, replace=False))
         histories = train.get_histories(users)
-        if self.catalog.task.has_positions and split_name == "test" and "validation" in self.split.held_out:
-            later = order_pairs(self.split.held_out_pairs["validation"], train.follows.shape, by_value=True)
-            assert later is not None
-            histories = histories.append_lists(later[users])
+        if split_name == "test":
+            histories = self._append_validation(histories)
         # In the thesis protocol the input is the ground truth, so followed lists stay eligible.
         excluded = self.catalog.owned[users] if split_name == "thesis" else histories.lists
         if self.split.hidden_lists is not None and self.split.hidden_lists.nnz:
             excluded = excluded + self.split.hidden_lists[users]
         return EvaluationSet(histories, Mask(candidate_mask, excluded), ground_truth[users], eligible_count)
+
+    def _append_validation(self, histories: Histories) -> Histories:
+        """Continues each history by its validation pairs, if those come before the test pairs."""
+        has_positions = self.catalog.task.has_positions
+        if (validation := self.split.order_validation(by_value=has_positions)) is None:
+            return histories
+        later = validation[histories.users]
+        histories = histories.append_entries("items" if self.split.holds_out_items else "lists", later)
+        # One more item of a list does not justify a fold-in for every list.
+        is_trained = has_positions | (csr.count_per_row(later) == 0)
+        return dataclasses.replace(histories, has_trained_embedding=is_trained)
 
     def _rank_with_auc(
         self, ranker: Ranker, evaluation_set: EvaluationSet

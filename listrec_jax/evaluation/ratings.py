@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
+from listrec_jax.data.interactions import Histories
 from listrec_jax.evaluation.evaluator import EvaluationResult, Evaluator, Ranker
 from listrec_jax.evaluation.metric_registry import ERROR_METRICS
 from listrec_jax.evaluation.significance import WEIGHT_COLUMNS
@@ -19,6 +20,10 @@ class RatingEvaluator(Evaluator):
 
     def list_reported_metrics(self) -> list[str]:
         return list(ERROR_METRICS)
+
+    def _append_validation(self, histories: Histories) -> Histories:
+        """A prediction reads no history beyond the training ratings."""
+        return histories
 
     def evaluate_ranker(
         self, ranker: Ranker, split_name: str, *, cold: bool = False, without_lists: bool = False
@@ -41,5 +46,5 @@ class RatingEvaluator(Evaluator):
             "mae": np.bincount(rows, np.abs(errors)) / rating_counts,
             WEIGHT_COLUMNS["rmse"]: rating_counts,
         }
-        means |= self.count_users(len(histories), eligible_count)
+        means |= self.count_users(histories, eligible_count)
         return EvaluationResult(means, pd.DataFrame(columns), histories.users, None, (pairs, predictions))

@@ -17,7 +17,12 @@ from listrec_jax.evaluation.evaluator import Evaluator, Ranker
 from listrec_jax.experiments import comparison_configs, external, fitting, inputs, search, workdirs
 from listrec_jax.experiments.training_run import complete_artifact
 from listrec_jax.models.blend import build_stored_model
-from listrec_jax.reporting.comparison import Comparison, build_comparison, write_comparison_tables
+from listrec_jax.reporting.comparison import (
+    Comparison,
+    add_fold_table,
+    build_comparison,
+    write_comparison_tables,
+)
 from listrec_jax.reporting.comparison_results import ComparisonResults, RunResult, TableOptions, Tuning
 from listrec_jax.storage import run_directory
 from listrec_jax.storage.files import JsonObject
@@ -25,7 +30,7 @@ from listrec_jax.storage.output_directory import check_output_directory, list_vi
 
 DEFAULT_SEEDS = (0, 1, 2)
 MARKER_FILENAME = ".listrec-comparison"
-_RUNS_DIRECTORY, _TRIALS_DIRECTORY = "models", "trials"
+_RUNS_DIRECTORY, _TRIALS_DIRECTORY, _FOLDS_DIRECTORY = "models", "trials", "folds"
 
 
 def compare(
@@ -34,6 +39,7 @@ def compare(
     *,
     seeds: Sequence[int] = DEFAULT_SEEDS,
     trials: int = 1,
+    folds: int = 1,
     baseline: str | None = None,
     metrics: Sequence[str] = (),
     rankings: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -48,6 +54,8 @@ def compare(
         data: a data set or a path. The default is what the configs name.
         trials: the number of settings that each model may try on validation: its own, and then random points
             of its `search_space`. The best is trained with each seed.
+        folds: the number of splits by time, each one test period before the last. The tables are those of
+            the latest, plus one with a column for each fold. An earlier fold's are in `folds/N`.
         baseline: the label against which the others are tested. The default is the best on validation.
         metrics: the columns of the tables, such as `["recall@20", "auc"]`. `p` belongs to the first.
         rankings: files with the rankings of other frameworks, by label; see `export`.
@@ -59,10 +67,17 @@ def compare(
     forking.check_usable("train", forking.JAX, forking.TENSORSTORE)
     settings, rankings, seeds = dict(settings or {}), rankings or {}, list(dict.fromkeys(seeds))
     has_slices = load_config("default", {"eval.slices": settings.pop("eval.slices", True)}).eval.slices
+    if not (isinstance(folds, int) and folds >= 1) or (folds > 1 and rankings):
+        raise ListrecError(f"folds must be an integer of at least 1, and 1 with rankings, got {folds!r}")
+    if folds > 1:
+        settings = {"data.split": "time"} | settings
     model_configs = comparison_configs.load_configs(configs, settings, data)
     common_config = next(iter(model_configs.values()))
     options = TableOptions(baseline, _parse_metric_names(metrics), published or {}, common_config.report.note)
     _check_arguments(model_configs, rankings, seeds, trials, baseline)
+    earlier_folds = range(common_config.data.fold + 1, common_config.data.fold + folds)
+    for fold in earlier_folds:
+        check_config(load_config(common_config, {"data.fold": fold}))
     directory = workdirs.resolve_workdir(workdir, "compare")
     check_output_directory(directory, is_resumable=_is_comparison_directory(directory))
 
@@ -94,6 +109,20 @@ def compare(
         if not results.runs or baseline in results.skipped:
             raise UnsupportedError("; ".join(results.skipped.values()))
         comparison = build_comparison(results, options, directory)
+        earlier_comparisons = [
+            compare(
+                configs,
+                data,
+                seeds=seeds,
+                trials=trials,
+                baseline=baseline,
+                metrics=metrics,
+                workdir=directory / _FOLDS_DIRECTORY / str(fold),
+                settings=settings | {"data.fold": fold, "eval.slices": has_slices},
+            )
+            for fold in earlier_folds
+        ]
+        comparison = add_fold_table(comparison, earlier_comparisons)
         write_comparison_tables(comparison)
         if common_config.report.enabled:
             from listrec_jax.reporting import report
@@ -107,7 +136,7 @@ def run_comparison_config(
 ) -> Comparison:
     """Runs the comparison in `config.compare`. Its top-level keys are arguments of `compare`."""
     settings = dict(settings or {})
-    defaults = {"seeds": DEFAULT_SEEDS, "trials": 1, "baseline": "", "metrics": ("",)}
+    defaults = {"seeds": DEFAULT_SEEDS, "trials": 1, "folds": 1, "baseline": "", "metrics": ("",)}
     overrides = {name: settings.pop(name, config.get(name, default)) for name, default in defaults.items()}
     arguments = load_config(ConfigDict(defaults), overrides)
     return compare(
@@ -115,6 +144,7 @@ def run_comparison_config(
         data,
         seeds=arguments.seeds,
         trials=arguments.trials,
+        folds=arguments.folds,
         baseline=arguments.baseline or None,
         metrics=arguments.metrics,
         published=dict(config.get("published", ())),

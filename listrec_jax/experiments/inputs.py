@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config import load_config
 from listrec_jax.config.blends import get_blend_config, list_member_configs
+from listrec_jax.config.sections import DataConfig
 from listrec_jax.data import splits, synthetic, task_mapping
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.export_times import ExportTimes
@@ -106,8 +107,10 @@ def make_split(config: ConfigDict, dataset: Dataset, unseen: csr_array | None = 
     """Returns the split of `dataset` that `config` describes. If given, only `unseen` pairs are held out."""
     if config.eval.protocol == "thesis":
         return splits.make_thesis_split(dataset)
+    settings = {name: config.data[name] for name in DataConfig.get_settings()}
+    rule = DataConfig.from_mapping(settings).make_split_rule()
     return splits.split_dataset(
-        dataset, seed=config.data.split_seed, cold=config.eval.candidates == "cold", unseen=unseen
+        dataset, seed=config.data.split_seed, rule=rule, cold=config.eval.candidates == "cold", unseen=unseen
     )
 
 

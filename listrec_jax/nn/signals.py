@@ -30,9 +30,12 @@ class ItemSignal:
 
     Attributes:
         compute_weights: returns [items] the term of each, at least 0. It is called again after an edit.
+        is_uncovered_only: whether it leaves out the items that one of the user's lists has. On data without
+            user_items, such a signal is not used.
     """
 
     compute_weights: Callable[[Feedback], np.ndarray]
+    is_uncovered_only: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

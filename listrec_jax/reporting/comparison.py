@@ -38,6 +38,7 @@ class Comparison:
     caption: str
     slices_caption: str
     workdir: Path
+    folds: pd.DataFrame | None = None  # By model and fold, 0 for the latest: each shown metric's mean.
 
     def list_tables(self) -> Iterator[CaptionedTable]:
         """Yields the tables of results.md and of the report, as text."""
@@ -45,6 +46,10 @@ class Comparison:
         if f"{self.tested_metric} low" in self.table:
             caption = f"{self.tested_metric}, with {CONFIDENCE_LEVEL:.0%} confidence intervals."
             yield CaptionedTable("Confidence intervals", caption, self._format_intervals())
+        if self.folds is not None:
+            table = self.folds.pivot_table(self.tested_metric, "model", "fold", sort=False)
+            table = table.add_prefix("fold ").assign(mean=table.mean(axis=1)).reset_index()
+            yield CaptionedTable("Folds", f"{self.tested_metric}. Fold 0 is the latest period.", table)
         titles = {name: f"{name} (n = {count:,})" for name, count in self.slice_counts.items()}
         yield CaptionedTable("Slices", self.slices_caption, self.slices.rename(columns=titles))
         if (self.tuning["trials"] > 1).any():
@@ -120,6 +125,8 @@ def build_comparison(results: ComparisonResults, options: TableOptions, workdir:
     caption = (
         f"Measured on {results.test_name}; mean ± standard deviation over seeds. Split: {split_description}."
     )
+    if runs[0].test.means["users_without_history"]:
+        caption += f" Tested on {tables.describe_query_counts(runs[0].test.means, task)}."
     if table["p"].notna().any():
         role = "" if options.baseline else f", the best on {selection_split}"
         caption += (
@@ -152,6 +159,14 @@ def build_comparison(results: ComparisonResults, options: TableOptions, workdir:
     )
 
 
+def add_fold_table(comparison: Comparison, earlier_folds: list[Comparison]) -> Comparison:
+    if not earlier_folds:
+        return comparison
+    rows = [other.table.assign(fold=fold) for fold, other in enumerate([comparison, *earlier_folds])]
+    folds = pd.concat(rows, ignore_index=True)[["model", "fold", *comparison.shown_metrics]]
+    return dataclasses.replace(comparison, folds=folds)
+
+
 def write_comparison_tables(comparison: Comparison) -> None:
     directory, table, skipped = comparison.workdir, comparison.table, comparison.skipped
     files.write_text(directory / "results.md", comparison.markdown)
@@ -159,6 +174,8 @@ def write_comparison_tables(comparison: Comparison) -> None:
     if skipped:
         table = pd.concat([table, pd.DataFrame(skipped.items(), columns=["model", "not_run_because"])])
     files.write_table(directory / "results.csv", table)
+    if comparison.folds is not None:
+        files.write_table(directory / "folds.csv", comparison.folds)
     files.write_table(directory / "differences.csv", comparison.differences)
     counts = {f"{name} n": count for name, count in comparison.slice_counts.items()}
     files.write_table(directory / "slices.csv", comparison.slices.assign(**counts))

@@ -27,6 +27,7 @@ from listrec_jax.evaluation.significance import MeanEstimate
 from listrec_jax.models import abilities
 from listrec_jax.models.blend import build_stored_model
 from listrec_jax.reporting import figures, tables
+from listrec_jax.reporting.after_follow import summarize_after_follow
 from listrec_jax.reporting.comparison import Comparison
 from listrec_jax.reporting.comparison_results import RunResult
 from listrec_jax.reporting.verdict import Verdict, describe_gain
@@ -69,8 +70,12 @@ def write_run_report(directory: Path, config: ConfigDict, dataset: Dataset, arti
     # Reports get forwarded, so by default they name no real user.
     if dataset.is_synthetic if config.report.samples is None else config.report.samples:
         sections.append(_build_sample_section(Recommender(artifact, directory), dataset.catalog.task))
+    if after_follow := summarize_after_follow(dataset.original):
+        sections.append(Section(*after_follow))
     sections += [_build_data_section(dataset), _build_settings_section(config)]
     facts = {"Model": metrics["choice"]} if "choice" in metrics else {}
+    if "test" in metrics:
+        facts["Tested on"] = tables.describe_query_counts(metrics["test"], dataset.catalog.task)
     facts |= _list_facts(config, dataset, metrics["split"])
     _write_report(directory, _describe_run(metrics, dataset.catalog.task), facts, sections)
 

@@ -8,10 +8,10 @@ import pandas as pd
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Feedback
-from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
+from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS, Task
 from listrec_jax.storage.files import JsonObject
 
-SAMPLE_SIZE_KEYS = ["users", "sampled_from"]  # They are stored with the metrics.
+SAMPLE_SIZE_KEYS = ["users", "users_without_history", "sampled_from"]  # They are stored with the metrics.
 PUBLISHED_SUFFIX = " published"  # Marks the column of a metric's figures from elsewhere.
 MIN_SHOWN_DEVIATION = 5e-5  # A smaller one rounds to zero.
 
@@ -66,6 +66,14 @@ def build_metrics_table(metrics: JsonObject) -> pd.DataFrame:
     columns |= {name.replace("_", " "): means for name, means in metrics["slices"].items()}
     table = pd.DataFrame(columns).drop(SAMPLE_SIZE_KEYS, errors="ignore")
     return table.rename_axis("metric").reset_index()
+
+
+def describe_query_counts(means: JsonObject, task: Task) -> str:
+    """Returns the number of evaluated users, with that of those who have no history."""
+    text = f"{means['users']:,} {task.query}s"
+    if "users_without_history" not in means:  # Earlier formats did not count them.
+        return text
+    return f"{text}, of which {means['users_without_history']:,} without any history"
 
 
 def compute_size_distributions(feedback: Feedback) -> dict[str, np.ndarray]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from listrec_jax.training.loop import RoundMetrics
 
-_UNLOGGED_NAMES = ("round", "users", "sampled_from")
+_UNLOGGED_NAMES = ("round", "users", "users_without_history", "sampled_from")
 
 
 class EventLog:

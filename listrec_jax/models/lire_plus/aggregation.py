@@ -16,6 +16,7 @@ from listrec_jax.models.lire_plus.training_data import (
     ItemIndex,
     ListedItems,
     NeighborTable,
+    RaggedRows,
     TrainingData,
 )
 
@@ -154,13 +155,38 @@ def _sample_items(data: TrainingData, source: ListedItems, users: MaskedUsers) -
     return UserItems(packed, SAMPLED_ITEM_COUNT * rows[:, 0], is_kept.sum(axis=1), content)
 
 
-def sum_item_signals(index: ItemIndex, user_items: UserItems, candidates: Candidates) -> list[jax.Array]:
+def _find_covered_items(
+    covering_lists: RaggedRows, users: MaskedUsers, candidates: Candidates, entries: Entries, pairs: jax.Array
+) -> jax.Array:
+    """Returns whether a visible follow has each of the items `entries`, which are the consumed `pairs`."""
+    starts, counts = covering_lists.get_ranges(pairs)
+    counts = jnp.where(entries.is_valid & (gather_rows(users.visible_counts, entries.rows) > 0), counts, 0)
+
+    def add_lists(visible_counts: jax.Array, covers: Entries) -> jax.Array:
+        lists = gather_rows(covering_lists.values, gather_rows(starts, covers.rows) + covers.offsets)
+        cells, is_candidate = candidates.find_cells(gather_rows(entries.rows, covers.rows), lists)
+        is_masked = is_candidate & gather_rows(candidates.is_target.ravel(), cells)
+        return add_at(visible_counts, covers.rows, (covers.is_valid & ~is_masked).astype(jnp.int32))
+
+    chunk_size = FOLLOW_CHUNK_SIZE * len(users.indices)
+    return fold_entries(fuse_on_cpu(add_lists), jnp.zeros(len(counts), jnp.int32), counts, chunk_size) > 0
+
+
+def sum_item_signals(
+    index: ItemIndex, users: MaskedUsers, user_items: UserItems, candidates: Candidates
+) -> list[jax.Array]:
     """Returns exp(φ) − 1 of each item signal, as [cells]."""
     user_count, frequent_count = len(user_items.counts), index.frequent_items.shape[1]
 
     def add_items(sums: _ItemSums, entries: Entries) -> _ItemSums:
-        items = gather_rows(user_items.values, gather_rows(user_items.starts, entries.rows) + entries.offsets)
-        all_weights = [gather_rows(weights, items) * entries.is_valid for weights in index.weights]
+        pairs = gather_rows(user_items.starts, entries.rows) + entries.offsets
+        items, is_uncovered = gather_rows(user_items.values, pairs), entries.is_valid
+        if index.covering_lists is not None:
+            is_uncovered &= ~_find_covered_items(index.covering_lists, users, candidates, entries, pairs)
+        all_weights = [
+            gather_rows(weights, items) * (is_uncovered if is_uncovered_only else entries.is_valid)
+            for weights, is_uncovered_only in zip(index.weights, index.is_uncovered_only, strict=True)
+        ]
         starts, list_counts = index.lists.get_ranges(items)
 
         def add_tiles(cell_sums: list[jax.Array], tiles: Entries) -> list[jax.Array]:

@@ -43,6 +43,7 @@ def compute_features(
     return LirePlusFeatures(
         item_features=item_features,
         words=word_features,
+        has_uncovered_signals=bool(data.consumed.nnz),
         neighbors={signal.name: _find_neighbors(data, signal) for signal in signals},
         statistics_mean=statistics.mean(axis=0),
         statistics_std=np.maximum(statistics.std(axis=0), 0.1),

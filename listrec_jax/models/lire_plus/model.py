@@ -103,7 +103,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         return parallel.replicate_tree(settings)
 
     def index_signals(self, state_features: LirePlusFeatures) -> SignalIndex:
-        return SignalIndex.from_signals(self.data, self.signals, state_features.neighbors)
+        return SignalIndex.from_signals(self.data, self.signals, state_features)
 
     @functools.cached_property
     def get_training_data(self) -> Callable[[LirePlusFeatures], TrainingData]:
@@ -230,8 +230,12 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         check_shape("an item's features", previous_features.shape[1:], (self.config.rank,))
         no_features = np.zeros((self.data.item_count, self.config.rank), np.float32)
         initial = self.init(key, previous.mapping.items.map_table(previous_features, no_features))
+        has_uncovered_signals = previous.state.features.has_uncovered_signals
+        state_features = dataclasses.replace(initial.features, has_uncovered_signals=has_uncovered_signals)
         check_shape(
-            "the gates", previous_params.user_gate_weights.shape, initial.params.user_gate_weights.shape
+            "the gates",
+            previous_params.user_gate_weights.shape[:1],
+            (len(self.index_signals(state_features)),),
         )
         # Only the list embeddings depend on ids, whatever the number of rows of the other parameters.
         embeddings = transfer_arrays(
@@ -239,4 +243,4 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
             previous._replace(state={"list_embeddings": previous_params.list_embeddings}),
         )
         params = dataclasses.replace(previous_params, **embeddings)
-        return dataclasses.replace(initial, params=params)
+        return LirePlusState(params, state_features)

@@ -69,7 +69,9 @@ def build_batch(
     user_items = aggregation.get_user_items(data, users)
     signal_sums = follow_sums.signal_sums
     if data.item_index is not None:
-        signal_sums = aggregation.sum_item_signals(data.item_index, user_items, candidates) + signal_sums
+        signal_sums = (
+            aggregation.sum_item_signals(data.item_index, users, user_items, candidates) + signal_sums
+        )
     history_statistics = scoring.compute_history_statistics(users.visible_counts, user_items.counts)
     rank, dim = data.list_content.shape[1], list_embeddings.shape[1]
     content_dropout = sample_dropout(Stream.CONTENT_DROPOUT, rank, CONTENT_DROPOUT_RATIO * dropout_rate)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from scipy.sparse import csr_array, vstack
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Feedback, Histories
+from listrec_jax.models.lire_plus.state import LirePlusFeatures
 from listrec_jax.nn import ItemSignal, ListSignal
 
 
@@ -19,6 +20,22 @@ class SignalFactors(NamedTuple):
     label: str | None  # Of its term on the list side. The terms of an item signal belong to the items.
     weights: csr_array  # [users, sources], with one entry for each item or each list of a history
     neighbors: csr_array  # [sources, lists]
+
+
+def find_covered_entries(
+    items: csr_array, lists: csr_array, list_items: csr_array
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns pairs of an entry of the sorted `items` and one of that user's `lists` that has the item."""
+    if not (items.nnz and lists.nnz):
+        return np.zeros(0, int), np.zeros(0, np.int32)
+    contents = list_items[lists.indices]
+    item_cells = csr.get_entry_rows(items).astype(np.int64) << 32 | items.indices
+    cells = (
+        csr.repeat_per_entry(contents, csr.get_entry_rows(lists).astype(np.int64) << 32) | contents.indices
+    )
+    entries = item_cells.searchsorted(cells)
+    matches = np.flatnonzero(item_cells.take(entries, mode="clip") == cells)
+    return entries[matches], lists.indices[contents.indptr.searchsorted(matches, "right") - 1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,13 +97,18 @@ class SignalIndex:
 
     @classmethod
     def from_signals(
-        cls, data: Feedback, signals: Sequence[ItemSignal | ListSignal], neighbors: Mapping[str, csr_array]
+        cls, data: Feedback, signals: Sequence[ItemSignal | ListSignal], features: LirePlusFeatures
     ) -> Self:
         list_signals = [signal for signal in signals if isinstance(signal, ListSignal)]
+        item_signals = [signal for signal in signals if isinstance(signal, ItemSignal)]
         return cls(
             data,
-            [signal for signal in signals if isinstance(signal, ItemSignal)],
-            [NeighborIndex(data, signal, neighbors[signal.name]) for signal in list_signals],
+            [
+                signal
+                for signal in item_signals
+                if features.has_uncovered_signals or not signal.is_uncovered_only
+            ],
+            [NeighborIndex(data, signal, features.neighbors[signal.name]) for signal in list_signals],
         )
 
     def __len__(self) -> int:
@@ -101,8 +123,11 @@ class SignalIndex:
     def generate_factors(self, histories: Histories) -> Iterator[SignalFactors]:
         """Yields the factors of each signal."""
         items, lists = histories.items, histories.lists
-        for weights in self.item_weights:
-            yield SignalFactors(None, csr.with_values(items, weights[items.indices]), self.data.item_lists)
+        for signal, weights in zip(self.item_signals, self.item_weights, strict=True):
+            values = weights[items.indices]
+            if signal.is_uncovered_only:
+                values[find_covered_entries(items, lists, self.data.list_items)[0]] = 0
+            yield SignalFactors(None, csr.with_values(items, values), self.data.item_lists)
         summation = csr.build_csr(csr.count_per_row(lists), np.arange(lists.nnz), lists.nnz)
         for index in self.neighbor_indexes:
             rows, label = index.select_neighbors(histories), index.signal.label or index.signal.name

@@ -14,7 +14,7 @@ FOLLOWER_SHRINKAGE = 3  # Added to each follower count, so that one shared follo
 
 def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal, ...]:
     """Returns the signals that `config` enables."""
-    item_signals = [ItemSignal(compute_item_rarity)] if config.item_signal else []
+    item_signals = [ItemSignal(compute_item_rarity), ItemSignal(compute_item_rarity, is_uncovered_only=True)]
     list_signals = [
         ListSignal(
             "overlap",
@@ -33,7 +33,9 @@ def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal, ..
             compute_follower_scale=compute_follower_scale,
         ),
     ]
-    return *item_signals, *(signal for signal in list_signals if signal.neighbor_count)
+    return *(item_signals if config.item_signal else ()), *(
+        signal for signal in list_signals if signal.neighbor_count
+    )
 
 
 def compute_item_rarity(data: Feedback) -> np.ndarray:

@@ -42,6 +42,7 @@ class LirePlusFeatures:
     statistics_mean: np.ndarray  # [content statistics]
     statistics_std: np.ndarray  # [content statistics]
     words: WordFeatures | None = None  # None if no list has text.
+    has_uncovered_signals: bool = struct.field(default=False, pytree_node=False)
 
     @classmethod
     def from_earlier_fields(

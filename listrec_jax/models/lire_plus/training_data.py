@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import arrays, csr, parallel
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.models.lire_plus import features
-from listrec_jax.models.lire_plus.signal_index import NeighborIndex, SignalIndex
+from listrec_jax.models.lire_plus.signal_index import NeighborIndex, SignalIndex, find_covered_entries
 from listrec_jax.models.lire_plus.state import LirePlusFeatures
 from listrec_jax.nn import Transform
 from listrec_jax.types import Array
@@ -86,6 +86,8 @@ class ItemIndex:
     lists: RaggedRows  # [items], empty for a frequent item
     frequent_columns: jax.Array  # [items], the item's column in `frequent_items`, or past the last column
     frequent_items: jax.Array  # [lists, frequent items], whether the list contains the item
+    covering_lists: RaggedRows | None  # For each consumed pair, the user's lists that have the item.
+    is_uncovered_only: tuple[bool, ...] = struct.field(pytree_node=False)  # [item signals]
 
 
 @struct.dataclass
@@ -144,7 +146,7 @@ def build_training_data(index: SignalIndex, state_features: LirePlusFeatures) ->
         items=items,
         list_content=_to_devices(list_inputs.content),
         list_statistics=_to_devices(list_inputs.statistics),
-        item_index=_build_item_index(data, index.item_weights) if index.item_signals else None,
+        item_index=_build_item_index(index) if index.item_signals else None,
         neighbor_tables=list(map(NeighborTable.from_index, index.neighbor_indexes)),
     )
 
@@ -172,8 +174,20 @@ def _quantize_user_content(data: Feedback, item_features: np.ndarray) -> jax.Arr
     return _to_devices(parallel.compute_row_blocks(quantize_block, shape, np.int8))
 
 
-def _build_item_index(data: Feedback, weights: np.ndarray) -> ItemIndex:
-    item_lists = data.item_lists
+def _find_covering_lists(data: Feedback) -> RaggedRows:
+    def build_rows(users: slice) -> csr_array:
+        items = data.consumed[users]
+        entries, lists = find_covered_entries(items, data.follows[users], data.list_items)
+        return csr.from_pairs(entries, lists, (items.nnz, data.list_count))
+
+    covering = csr.build_in_blocks(build_rows, data.follows @ data.list_lengths, budget=2**20)
+    capacity = arrays.round_up_to_bucket(data.consumed.nnz, MIN_ENTRY_CAPACITY)
+    return RaggedRows.from_csr(csr.resize_csr(covering, capacity, data.list_count))
+
+
+def _build_item_index(index: SignalIndex) -> ItemIndex:
+    data, item_lists = index.data, index.data.item_lists
+    is_uncovered_only = tuple(signal.is_uncovered_only for signal in index.item_signals)
     list_counts = csr.count_per_row(item_lists)
     terms_per_user = list_counts * (csr.count_per_column(data.consumed) / data.user_count)
     expensive_count = min(int(np.count_nonzero(terms_per_user > DENSE_COLUMN_COST)), MAX_FREQUENT_ITEMS)
@@ -188,8 +202,10 @@ def _build_item_index(data: Feedback, weights: np.ndarray) -> ItemIndex:
         item_lists, csr.repeat_per_entry(item_lists, columns == column_count)
     )
     return ItemIndex(
-        _to_devices(weights),
+        _to_devices(index.item_weights),
         RaggedRows.from_csr(infrequent_lists),
         _to_devices(columns),
         _to_devices(frequent_items),
+        _find_covering_lists(data) if any(is_uncovered_only) and data.consumed.nnz else None,
+        is_uncovered_only,
     )
