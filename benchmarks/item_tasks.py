@@ -20,6 +20,7 @@ from timing import parse_options, print_header, print_row, time_call
 import listrec_jax as listrec
 from listrec_jax.evaluation.evaluator import Evaluator, Ranker
 from listrec_jax.experiments import fitting, inputs
+from listrec_jax.experiments.members import MemberTrainer
 from listrec_jax.models import registry
 from listrec_jax.retrieval.top_k import rank_top_k
 
@@ -35,7 +36,8 @@ def make_evaluator(name: str, task: str, path: Path, seed: int = 0) -> Evaluator
 
 def train_ranker(evaluator: Evaluator) -> Ranker:
     model = registry.build_model(evaluator.config.model, evaluator.split.train)
-    return fitting.make_ranker(model, fitting.run_all_rounds(model, evaluator.config, evaluator).best_state)
+    trainer = MemberTrainer(evaluator.config, {model.name: evaluator.config}, model.data, evaluator)
+    return fitting.make_ranker(model, trainer.fit_members().train_states[model.name].best_state)
 
 
 def compute_sampled_hit_rate(evaluator: Evaluator, ranker: Ranker) -> float:

@@ -13,5 +13,5 @@ def get_config() -> ConfigDict:
     config = load_config("default")
     config.label = "lire_seq"
     config.model.update(get_default_settings("lire_seq"))
-    config.train.update(rounds=16, patience=2, least_gain=0.005)
+    config.train.update(rounds=20, patience=2, least_gain=0.005)
     return config

@@ -13,5 +13,5 @@ def get_config() -> ConfigDict:
     config = load_config("default")
     config.label = "sasrec"
     config.model.update(get_default_settings("sasrec"))
-    config.train.update(rounds=16, patience=2, least_gain=0.005)
+    config.train.update(rounds=20, patience=2, least_gain=0.005)
     return config

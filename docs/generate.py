@@ -15,6 +15,7 @@ from listrec_jax._internal.resources import MAX_INDEX
 from listrec_jax._internal.schema import ConfigSection, Setting
 from listrec_jax.cli.arguments import COMMANDS
 from listrec_jax.config import CONFIG_SECTIONS, list_config_names, load_config
+from listrec_jax.config.blends import BlendConfig
 from listrec_jax.models.base import ConfiguredModel
 from listrec_jax.models.hyperparameters import SearchSpace
 from listrec_jax.models.registry import BUILT_IN_MODELS
@@ -263,6 +264,12 @@ def render_config_page() -> Iterator[str]:
         yield render_section(section_class)
 
     yield "## Models"
+    yield "## Blends"
+    yield (
+        "`auto` and the result of `listrec.blend` have these keys. Those of a member are under "
+        "`model.members.LABEL.model` and `model.members.LABEL.train`."
+    )
+    yield render_section(BlendConfig)
     configs = {name: load_config(name) for name in list_config_names()}
     for model_class in BUILT_IN_MODELS:
         yield f"### `{model_class.name}`"

@@ -15,7 +15,7 @@ from scipy.sparse import issparse
 
 import listrec_jax as listrec
 from listrec_jax._internal import csr, parallel
-from listrec_jax.config import flatten_config
+from listrec_jax.config.overrides import expand_key
 from listrec_jax.data import splits
 from listrec_jax.evaluation.evaluator import Evaluator
 from listrec_jax.experiments import fitting
@@ -30,11 +30,12 @@ needs_real_data = pytest.mark.skipif(
     not REAL.is_dir(), reason="set LISTREC_DATA to a directory with the real data sets"
 )
 
-CONFIGS = [
+FORMAT_2_CONFIGS = [
     "glb", "ppop", "pif", "bpr", "lme", "lire", "lire_uniform", "lire_dcg", "ind_credit", "max_credit",
     "decay_credit", "lire_plus", "user_knn", "list_knn", "als", "tfidf", "fm", "topic_mf", "lightgcn", "ease",
     "multicbr",
 ]  # fmt: skip
+CONFIGS = [*FORMAT_2_CONFIGS, "gf_cf"]
 SMALL = {
     "users": 300,
     "lists": 120,
@@ -64,10 +65,10 @@ def make_small_dataset():
 
 
 def make_config(name, **changes):
-    """Returns a built-in config with a small model. In `changes`, model__dim stands for model.dim."""
-    config = listrec.load_config(name, {"task": changes.pop("task")} if "task" in changes else {})
-    keys = dict(flatten_config(config)).keys()
-    settings = {key: value for key, value in QUICK.items() if key in keys}
+    """Returns a config with a small model. In `changes`, model__dim stands for model.dim."""
+    config = listrec.blend(["ease", "pif", "als"]) if name == "blend" else name
+    config = listrec.load_config(config, {"task": changes.pop("task")} if "task" in changes else {})
+    settings = {key: value for key, value in QUICK.items() if expand_key(config, key)}
     settings["train.rounds"] = min(config.train.rounds, 3)
     settings |= {keyword.replace("__", "."): value for keyword, value in changes.items()}
     return listrec.load_config(config, settings)
@@ -81,7 +82,8 @@ def fit_model(config, dataset):
     """Returns the model, its best state and that state's validation metrics. It writes no run."""
     split = splits.split_dataset(dataset, seed=0)
     model = registry.build_model(config.model, split.train)
-    train_state = fitting.run_all_rounds(model, config, Evaluator(split, dataset.catalog, config))
+    validation = fitting.make_validation(model, config, Evaluator(split, dataset.catalog, config))
+    *_, train_state = fitting.run_rounds(model, config, config.train.rounds, validation)
     return model, train_state.best_state, train_state.best_metrics
 
 

@@ -121,6 +121,8 @@ def select_members(
     """Returns the selection and its validation metrics. It starts from `previous`, or the best member."""
     settings, data, metric_name = get_blend_config(config), evaluator.split.train, config.eval.select
     rounds = {label: train_state.best_round for label, train_state in train_states.items()}
+    if previous and not previous.weights.keys() <= train_states.keys():
+        previous = None
     if "validation" not in evaluator.split_names:
         labels = list(rounds)[:1] if settings.select_members else rounds
         weights = previous.weights if previous else dict.fromkeys(labels, 1.0)

@@ -89,14 +89,14 @@ def choose_weights(
 ) -> np.ndarray:
     """Returns a weight for each term of `pool`, by greedy coordinate ascent from `weights`.
 
-    The first weight is fixed. A change of an offset must be significant, and so must that of a member's
-    weight if `needs_significance`.
+    The first weight is fixed. The first change of an offset must be significant, and so must that of a
+    member's weight if `needs_significance`.
     """
     member_count, unit = len(weights) - GROUP_COUNT, pool.measure_spread(0)
     grids = {member: WEIGHT_GRID * unit / pool.measure_spread(member) for member in range(1, member_count)}
     grids |= {member_count + group: OFFSET_GRID * unit for group in adjustable_groups}
     changes = [(term, float(f"{value:.3g}")) for term, grid in grids.items() for value in grid]
-    weights = weights.astype(float)
+    initial, weights = weights, weights.astype(float)
     for _ in range(MAX_CHANGE_COUNT if changes else 0):
         scores = pool.sum_terms(weights)
         baseline, mean_gains = pool.compute_ndcg(scores), []
@@ -104,7 +104,7 @@ def choose_weights(
             gains = (
                 pool.compute_ndcg(scores + np.float32(value - weights[term]) * pool.terms[term]) - baseline
             )
-            is_tested = needs_significance or term >= member_count
+            is_tested = weights[term] == initial[term] and (needs_significance or term >= member_count)
             min_gain = is_tested * STANDARD_ERROR_COUNT * gains.std() / np.sqrt(len(gains))
             mean_gains.append(gains.mean() if gains.mean() > min_gain else 0)
         if not any(mean_gains):

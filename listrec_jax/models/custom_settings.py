@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import optax
@@ -66,10 +66,15 @@ def collect_settings(
     return {name: defaults[name] for name in (*common_names, *dict(parameters))}
 
 
-def make_config_class[Config: ModelConfig](base: type[Config], settings: dict[str, Any]) -> type[Config]:
-    """Returns a subclass of `base` with `settings` as defaults."""
+def make_config_class[Config: ModelConfig](
+    base: type[Config], settings: dict[str, Any], declared_types: Mapping[str, Any] | None = None
+) -> type[Config]:
+    """Returns a subclass of `base` with `settings` as defaults. An annotated type can give bounds."""
     inherited_types = {field.name: field.type for field in dataclasses.fields(base)}
-    fields = [(name, inherited_types.get(name, type(default)), default) for name, default in settings.items()]
+    types = dict(inherited_types)
+    for name, default in settings.items():
+        types.setdefault(name, (declared_types or {}).get(name, type(default)))
+    fields = [(name, types[name], default) for name, default in settings.items()]
     return dataclasses.make_dataclass(
         "CustomConfig",
         fields,

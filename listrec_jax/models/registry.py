@@ -7,8 +7,6 @@ from typing import Any
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError, UnsupportedError, make_unknown_name_error
-from listrec_jax.losses import compute_softmax_loss
-from listrec_jax.models import sequential
 from listrec_jax.models.abilities import ReplacesModel
 from listrec_jax.models.base import ConfiguredModel, Model
 from listrec_jax.models.baselines.als import Als
@@ -25,7 +23,6 @@ from listrec_jax.models.bpr import Bpr
 from listrec_jax.models.coverage import CoverageModel
 from listrec_jax.models.lire.model import Lire
 from listrec_jax.models.lire_plus.model import LirePlus
-from listrec_jax.models.listwise.model import ListwiseParts, make_listwise_model
 from listrec_jax.models.lme import Lme
 from listrec_jax.models.lme_completion import LmeCompletion
 from listrec_jax.models.popularity import Glb, Pif, Ppop
@@ -33,14 +30,11 @@ from listrec_jax.models.ratings.als import AlsRatings
 from listrec_jax.models.ratings.fm import FmRatings
 from listrec_jax.models.ratings.knn import ItemKnnRatings, UserKnnRatings
 from listrec_jax.models.ratings.topic_mf import TopicMfRatings
+from listrec_jax.models.sequential import SEQUENCE_MODELS
 
-LireSeq, SasRec = (
-    make_listwise_model(name, ListwiseParts(module_class, sequential.make_optimizer, compute_softmax_loss))
-    for name, module_class in (("lire_seq", sequential.LireSeq), ("sasrec", sequential.SasRec))
-)
 BUILT_IN_MODELS: tuple[type[Model], ...] = (
     Glb, Ppop, Pif, Bpr, Lme, Lire, CoverageModel, LirePlus,
-    UserKnn, ListKnn, Als, Tfidf, Fm, TopicMf, LightGcn, Ease, MultiCbr, GfCf, Transitions, LireSeq, SasRec,
+    UserKnn, ListKnn, Als, Tfidf, Fm, TopicMf, LightGcn, Ease, MultiCbr, GfCf, Transitions, *SEQUENCE_MODELS,
     LmeCompletion, UserKnnRatings, ItemKnnRatings, AlsRatings, FmRatings, TopicMfRatings,
 )  # fmt: skip
 REGISTRY = {model_class.name: model_class for model_class in BUILT_IN_MODELS}

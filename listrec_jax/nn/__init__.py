@@ -1,11 +1,10 @@
 """The parts of the built-in neural models: Flax NNX modules, and the declarations of sparse signals."""
 
 from listrec_jax.nn.attention import (
-    TIME_BUCKET_COUNT,
     DistanceAttention,
     FeedForward,
+    GapEmbedding,
     SelfAttention,
-    bucket_seconds,
     normalize_layer,
 )
 from listrec_jax.nn.gates import GatedSignals
@@ -13,16 +12,15 @@ from listrec_jax.nn.pooling import AttentionPooling, pool_vectors
 from listrec_jax.nn.signals import ItemSignal, ListSignal, Transform, find_neighbors
 
 __all__ = [
-    "TIME_BUCKET_COUNT",
     "AttentionPooling",
     "DistanceAttention",
     "FeedForward",
+    "GapEmbedding",
     "GatedSignals",
     "ItemSignal",
     "ListSignal",
     "SelfAttention",
     "Transform",
-    "bucket_seconds",
     "find_neighbors",
     "normalize_layer",
     "pool_vectors",

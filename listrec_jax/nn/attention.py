@@ -11,7 +11,7 @@ from listrec_jax.nn.pooling import MASKED_LOGIT
 from listrec_jax.types import Array
 
 BUCKETS_PER_DOUBLING = 3
-TIME_BUCKET_COUNT = 16  # Each spans a factor of 4 in seconds, and the last starts at 34 years.
+TIME_BUCKET_COUNT = 16  # The last starts at 11 years.
 
 
 def normalize_layer(vectors: Array) -> jax.Array:
@@ -19,16 +19,19 @@ def normalize_layer(vectors: Array) -> jax.Array:
     return jax.nn.standardize(vectors, epsilon=1e-6)
 
 
-def bucket_seconds(seconds: Array) -> jax.Array:
-    """Returns an index below `TIME_BUCKET_COUNT` for each duration, which is 0 only below one second.
+class GapEmbedding(nnx.Module):
+    """A learned vector for the time since the previous entry, by powers of 4 seconds. It starts at 0."""
 
-    >>> bucket_seconds(jnp.array([0, 1, 60, 86_400])).tolist()
-    [0, 1, 3, 9]
-    """
-    return jnp.minimum((jnp.log2(1 + 3 * seconds) / 2 + 1e-3).astype(jnp.int32), TIME_BUCKET_COUNT - 1)
+    def __init__(self, dim: int) -> None:
+        self.vectors = nnx.Param(jnp.zeros((TIME_BUCKET_COUNT, dim)))
+
+    def __call__(self, lists: Sequences) -> jax.Array:
+        """Returns [rows, length, dim]. A gap that is unknown, or below a second, has the first vector."""
+        buckets = (jnp.log2(1 + 3 * lists.gaps) / 2 + 1e-3).astype(jnp.int32)
+        return self.vectors[jnp.minimum(buckets, TIME_BUCKET_COUNT - 1)]
 
 
-def mix_heads(logits: Array, values: Array, lists: Sequences) -> jax.Array:
+def _mix_heads(logits: Array, values: Array, lists: Sequences) -> jax.Array:
     """Returns each position's weighted mean of its own and earlier `values` [rows, length, dim].
 
     Each head of `logits` [rows or 1, heads, length, length] weights an equal slice of the vectors.
@@ -58,7 +61,7 @@ class DistanceAttention(nnx.Module):
         """Returns [rows, length, dim] for the `vectors` of the entries of `lists`."""
         logits = self.distance_biases[:, _bucket_distances(vectors.shape[1])]
         values = vectors @ self.value_projection[...]
-        return mix_heads(logits[None], values, lists) @ self.output_projection[...]
+        return _mix_heads(logits[None], values, lists) @ self.output_projection[...]
 
 
 def _bucket_distances(length: int) -> np.ndarray:
@@ -81,7 +84,7 @@ class SelfAttention(nnx.Module):
             *(jnp.array_split(array, self.head_count, axis=-1) for array in (queries, keys)), strict=True
         )
         logits = jnp.stack([query @ key.mT / query.shape[-1] ** 0.5 for query, key in heads], axis=1)
-        return self.output_projection(mix_heads(logits, values, lists))
+        return self.output_projection(_mix_heads(logits, values, lists))
 
 
 class FeedForward(nnx.Module):

@@ -19,7 +19,6 @@ import listrec_jax as listrec
 from listrec_jax import ListrecError
 from listrec_jax.data import splits
 from listrec_jax.models import registry
-from listrec_jax.models.popularity import Glb
 from listrec_jax.storage import checkpoints, run_directory
 
 NOT_REFITTED = "held-out follows were not trained on"
@@ -267,27 +266,11 @@ def test_invalid_setting_is_rejected_before_data_is_read(tmp_path, key, value, m
     assert not list(tmp_path.iterdir())
 
 
-def test_calibration_of_the_best_round_reaches_the_refit_also_after_interruptions(tmp_path, monkeypatch):
-    class CalibratedGlb(Glb):
-        name = "calibrated"
-
-        def init(self, key):
-            return {"calibrations": np.zeros(())}
-
-        def calibrate_state(self, state, histories, mask, ground_truth):
-            return {"calibrations": state["calibrations"] + ground_truth.nnz}
-
-        def get_calibration(self, state):
-            return state
-
-        def replace_calibration(self, state, calibration):
-            return calibration
-
-    monkeypatch.setitem(registry.REGISTRY, "calibrated", CalibratedGlb)
-    config = support.make_config("glb", model__name="calibrated", train__rounds=2)
-    train_with_interruptions(config, tmp_path)
-    validation = splits.split_dataset(support.make_small_dataset(), seed=0).ground_truth["validation"]
-    assert listrec.load(tmp_path).params == {"calibrations": validation.nnz}
+def test_interrupted_blend_has_the_same_result(tmp_path):
+    config = support.make_config("blend", train__rounds=2, train__checkpoint_seconds=0)
+    assert len(listrec.train(config, support.make_small_dataset(), workdir=tmp_path / "whole").params) > 1
+    train_with_interruptions(config, tmp_path / "interrupted")
+    assert load_result(tmp_path / "interrupted") == load_result(tmp_path / "whole")
 
 
 def test_list_attributes_are_read_from_a_path_and_saved_in_the_config(tmp_path):

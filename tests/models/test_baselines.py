@@ -335,3 +335,19 @@ def test_search_limit_counts_equal_queries_once_and_each_row_once(monkeypatch):
     monkeypatch.setattr(neighbors, "MAX_COMPARISON_COUNT", 6)
     with pytest.raises(listrec.ListrecError, match="but this data has 7"):
         index.check_search_size(rows, "user_knn", "")
+
+
+def test_gf_cf_equals_its_formula():
+    model, state, _ = support.fit_model(
+        support.make_config("gf_cf", model__rank=6), support.make_small_dataset()
+    )
+    follows = model.data.follows.toarray().astype(float)
+    user_degrees, degrees = np.maximum(follows.sum(axis=1), 1), np.maximum(follows.sum(axis=0), 1)
+    normalized = follows / np.sqrt(np.outer(user_degrees, degrees))
+    vectors = np.linalg.svd(normalized)[2][:6].T
+    expected = (
+        follows @ normalized.T @ normalized
+        + 0.3 * (follows / degrees**0.5) @ vectors @ vectors.T * degrees**0.5
+    )
+    scores = support.compute_all_scores(model, state, model.data.get_histories(np.arange(len(follows))))
+    assert np.linalg.norm(scores - expected) < 0.01 * np.linalg.norm(expected)

@@ -1,5 +1,6 @@
-"""Offsets for lists with few followers."""
+"""The weights of a blend, and its offsets for lists with few followers."""
 
+import jax
 import numpy as np
 import pytest
 import support
@@ -7,9 +8,10 @@ from scipy.sparse import csr_array
 
 import listrec_jax as listrec
 from listrec_jax._internal import csr
-from listrec_jax.models import calibration
+from listrec_jax.models import blend_weights, calibration
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import Scores
+from listrec_jax.storage import run_directory
 
 
 def make_problem(true_offsets, seed=0, user_count=1500, list_count=200):
@@ -26,7 +28,7 @@ def make_problem(true_offsets, seed=0, user_count=1500, list_count=200):
 
 def collect_scores(scores, mask, groups, ground_truth):
     lazy_scores = Scores.from_blocks(*scores.shape, lambda rows: scores[rows])
-    return calibration.collect_scores(lazy_scores, mask, ground_truth, groups)
+    return blend_weights.collect_candidates([lazy_scores], mask, ground_truth, groups)
 
 
 @pytest.mark.parametrize("shifts", [[0, 0, 0, 0], [4, -1, 0.5, 0], [16, 0, 0, 0]])
@@ -36,14 +38,38 @@ def test_ndcg_equals_that_of_a_full_sort(shifts):
     ranked = np.argsort(-np.where(mask.to_dense(), scores + shifts[groups], -np.inf))[:, :20]
     discounts = 1 / np.log2(np.arange(2, 22))
     expected = np.take_along_axis(ground_truth.toarray(), ranked, axis=1) @ discounts / discounts[:3].sum()
-    np.testing.assert_allclose(collect_scores(*problem).compute_ndcg(shifts), expected, atol=1e-6)
+    pool = collect_scores(*problem)
+    np.testing.assert_allclose(pool.compute_ndcg(pool.sum_terms(np.r_[1, shifts[:3]])), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("true_offsets", [[3, 0, 0, 0], [5, 2, 0, 0], [0, 0, 0, 0]])
 def test_offsets_recover_those_that_generated_the_follows(true_offsets):
     held_out = collect_scores(*make_problem(true_offsets))
-    offsets = calibration.choose_offsets(held_out, np.zeros(3), np.arange(3))
-    np.testing.assert_allclose(offsets, true_offsets[:3], atol=0.5)
+    weights = blend_weights.choose_weights(
+        held_out, np.array([1, 0, 0, 0]), range(3), needs_significance=True
+    )
+    np.testing.assert_allclose(weights, [1, *true_offsets[:3]], atol=0.6)
+
+
+def test_weights_recover_those_that_generated_the_follows_and_ignore_noise():
+    rng = np.random.default_rng(0)
+    first, second, noise = 2 * rng.normal(size=(3, 1500, 200)).astype("f")
+    chosen = np.argsort(-(first + 0.5 * second + rng.gumbel(size=first.shape)))[:, :3]
+    all_scores = [
+        Scores.from_blocks(1500, 200, scores.__getitem__) for scores in (first, 100 * second, noise)
+    ]
+    mask = Mask(np.ones(200, bool), csr.make_empty(1500, 200))
+    pool = blend_weights.collect_candidates(
+        all_scores, mask, csr.from_rows(chosen.tolist(), 200), np.full(200, 3)
+    )
+    weights = blend_weights.choose_weights(pool, np.eye(6)[0], (), needs_significance=True)
+    np.testing.assert_allclose(weights, [1, 0.005, 0, 0, 0, 0], rtol=0.25)
+
+
+def test_constant_scores_have_no_hits():
+    scores, mask, groups, ground_truth = make_problem([0, 0, 0, 0], user_count=50)
+    pool = collect_scores(0 * scores, mask, groups, ground_truth)
+    assert not pool.compute_ndcg(pool.sum_terms(np.eye(4)[0])).any()
 
 
 def test_groups_with_few_held_out_follows_are_not_adjusted():
@@ -52,15 +78,21 @@ def test_groups_with_few_held_out_follows_are_not_adjusted():
     assert not len(calibration.find_adjustable_groups(groups, mask, ground_truth[:5]))
 
 
-def test_lists_without_followers_are_recommended_if_validation_follows_them(tmp_path):
+@pytest.mark.parametrize("config", ["lire_plus", listrec.blend(["lire_uniform"])], ids=["lire_plus", "blend"])
+def test_lists_without_followers_are_recommended_if_validation_follows_them(tmp_path, config):
     tables = dict(support.make_small_tables())
     follows = tables["user_lists"]
     remainders = follows.list_id.str[1:].astype(int) % 8
     tables["user_lists"] = follows.assign(split=remainders.map({0: "validation", 1: "test"}).fillna("train"))
     dataset = listrec.from_frames(**tables)
-    run = support.train_run("lire_plus", dataset, tmp_path / "run", refit=False)
-    cold_run = support.train_run("lire_plus", dataset, tmp_path / "cold", eval__candidates="cold")
-    assert run.params.calibration[0] > 3
+    run = support.train_run(config, dataset, tmp_path / "run", refit=False)
+    cold_run = support.train_run(config, dataset, tmp_path / "cold", eval__candidates="cold")
+    assert run.metrics["blend"]["offsets"][0] > 0
     assert run.metrics["test"]["recall@10"] > 0.85 * cold_run.metrics["test"]["recall@10"]
-    refitted = support.train_run("lire_plus", dataset, tmp_path / "refitted", refit=True)
-    np.testing.assert_array_equal(refitted.params.calibration, run.params.calibration)
+    assert jax.tree.structure(run.params) == jax.tree.structure(cold_run.params)
+    sums = run.explain("u001", popularity_weight=0.5).pivot_table("value", "rank", "side", "sum")
+    np.testing.assert_allclose(sums.T, [run.recommend("u001", popularity_weight=0.5).score] * 2, atol=1e-3)
+
+    support.train_run(config, dataset, tmp_path / "refitted", refit=True)
+    refitted = run_directory.load_finished_artifact(tmp_path / "refitted")
+    assert refitted.settings["offsets"] == run.metrics["blend"]["offsets"]

@@ -12,11 +12,11 @@ import listrec_jax as listrec
 from listrec_jax.errors import UnsupportedError
 
 pytestmark = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in support.CONFIGS]
+    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in (*support.CONFIGS, "blend")]
 )
 
 NON_PERSONALIZED = ("glb", "lme")
-FOLLOWS_ONLY = ("bpr", "user_knn", "list_knn", "als", "lightgcn", "ease")
+FOLLOWS_ONLY = ("bpr", "user_knn", "list_knn", "als", "lightgcn", "ease", "gf_cf")
 WITHOUT_POPULARITY_TERM = ("lme", "tfidf", "ind_credit", "max_credit", "decay_credit")
 USER_IDS = ["u001", "u017", "u123"]
 

@@ -101,7 +101,7 @@ def test_rounds_and_validation_make_no_implicit_transfer():
     config, dataset = support.make_config("lire_plus"), support.make_small_dataset()
     split = splits.split_dataset(dataset, seed=0)
     model, evaluator = make_small_model(split.train), Evaluator(split, dataset.catalog, config)
-    rounds = fitting.run_rounds(model, config, 2, evaluator)
+    rounds = fitting.run_rounds(model, config, 2, fitting.make_validation(model, config, evaluator))
     with support.disallow_implicit_transfers():
         next(rounds)
         train_state = next(rounds)
@@ -178,6 +178,19 @@ def test_features_do_not_depend_on_the_core_count(monkeypatch):
         monkeypatch.setattr(parallel, "get_cpu_count", lambda count=core_count: count)
         results.append(jax.tree.map(support.to_dense, make_small_model().init(jax.random.key(0)).features))
     chex.assert_trees_all_equal(*results)
+
+
+def test_uncovered_signal_leaves_out_the_items_of_followed_lists(model_and_state):
+    model, state = model_and_state
+    data, histories = model.data, model.data.get_histories(np.arange(300))
+    is_uncovered = (histories.items.toarray() > 0) & ((histories.lists @ data.list_items).toarray() == 0)
+    assert 0 < is_uncovered.sum() < histories.items.nnz
+    index = model.index_signals(state.features)
+    for signal, weights, factors in zip(
+        index.item_signals, index.item_weights, index.generate_factors(histories), strict=False
+    ):
+        expected = is_uncovered if signal.is_uncovered_only else histories.items.toarray()
+        np.testing.assert_allclose(factors.weights.toarray(), expected * weights)
 
 
 def test_overlap_ignores_an_item_that_is_in_every_list(monkeypatch):

@@ -108,12 +108,14 @@ def test_cold_candidates_use_no_embedding_popularity_or_cofollows(model_and_stat
     users, candidates, batch, logits, user_items = sample_host_step(model, state)
     histories, _ = get_histories_and_targets(model, users, candidates, user_items)
     inputs = features.compute_list_inputs(model.data, state.features)
-    inputs = dataclasses.replace(inputs, is_cold=np.ones_like(inputs.is_cold), cold_offset=0)
+    inputs = dataclasses.replace(
+        inputs, is_cold=np.ones_like(inputs.is_cold), offsets=np.zeros_like(inputs.offsets)
+    )
     scorer = model.prepare_state(state)
-    tables = scoring.compute_list_tables(state.params, scorer.gates, inputs, np.zeros(4))
+    tables = scoring.compute_list_tables(state.params, scorer.gates, inputs)
     scorer = dataclasses.replace(scorer, tables=tables)
     queries = scorer.compute_queries(histories)
-    tables.gates[3:] = 0
+    tables.gates[-2:] = 0
     expected = queries @ tables.vectors.T + scorer.sum_signal_terms(histories, queries)
     expected = np.take_along_axis(expected.reshape(*logits.shape[:2], -1), candidates.lists[:, None], axis=2)
     is_compared = batch.mask & (np.arange(logits.shape[2]) < model.layout.cold_count)

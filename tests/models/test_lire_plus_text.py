@@ -32,7 +32,8 @@ def test_text_predicts_the_followers_of_lists_without_followers(dataset, text, m
     config = support.make_config("lire_plus", eval__candidates="cold", model__text=text)
     split = splits.split_dataset(dataset, seed=0, cold=True)
     model = registry.build_model(config.model, split.train)
-    train_state = fitting.run_all_rounds(model, config, Evaluator(split, dataset.catalog, config))
+    validation = fitting.make_validation(model, config, Evaluator(split, dataset.catalog, config))
+    *_, train_state = fitting.run_rounds(model, config, config.train.rounds, validation)
     assert min_auc < train_state.best_metrics["auc"] < max_auc
 
 

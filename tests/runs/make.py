@@ -24,7 +24,7 @@ import support
 
 RATING_CONFIGS = ["user_knn", "list_knn", "als", "fm", "topic_mf"]
 FINISHED_RUNS = [
-    *support.CONFIGS,
+    *support.FORMAT_2_CONFIGS,
     *(f"recommend_items/{name}" for name in ("lire_plus", "list_knn", "bpr")),
     *(f"complete_lists/{name}" for name in ("lire_plus", "list_knn", "lme")),
     *(f"predict_ratings/{name}" for name in RATING_CONFIGS),

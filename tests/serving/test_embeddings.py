@@ -21,7 +21,7 @@ WHOLE_SCORE_CONFIGS = [
     "lightgcn",
     "multicbr",
 ]
-PARTIAL_SCORE_CONFIGS = ["lire", "lire_plus"]
+PARTIAL_SCORE_CONFIGS = ["lire", "lire_plus", "gf_cf"]
 
 
 @pytest.mark.parametrize("name", support.CONFIGS)

@@ -23,7 +23,7 @@ def make_initial_state():
 def make_validation(values, **options):
     """Returns a validation whose metric after round n is `values[n - 1]`."""
     return Validation(
-        lambda state: {"metric": values[int(jax.device_get(state["count"])) - 1]}, "metric", **options
+        lambda state, _: {"metric": values[int(jax.device_get(state["count"])) - 1]}, "metric", **options
     )
 
 
@@ -34,6 +34,9 @@ def make_validation(values, **options):
         ([1, 3, 2, 3, 9], {"patience": 2}, (4, 2)),
         ([1, 3, 2, 4, 1], {"patience": 2}, (5, 4)),
         ([100, 101, 102, 200, 300], {"patience": 2, "min_relative_gain": 0.05}, (3, 3)),
+        ([1, 4, 6, 7, 20], {"patience": 2, "min_forecast": 9}, (5, 5)),
+        ([1, 3, 5, 6, 20], {"patience": 2, "min_forecast": 9.5}, (2, 2)),
+        ([1, 4, 5, 6, 20], {"patience": 2, "min_forecast": 9}, (3, 3)),
     ],
 )
 def test_early_stopping_keeps_the_best_round(values, options, expected_rounds):

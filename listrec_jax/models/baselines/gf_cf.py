@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr, svd
 from listrec_jax._internal.randomness import make_host_rng
-from listrec_jax._internal.resources import check_memory
+from listrec_jax._internal.resources import check_memory, check_size_limit
 from listrec_jax._internal.schema import Setting
 from listrec_jax.data.interactions import Histories
 from listrec_jax.models.baselines.follow_model import (
@@ -23,6 +23,8 @@ from listrec_jax.models.hyperparameters import ModelConfig, SearchSpace
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.types import Key
 
+MAX_USER_COUNT = 200_000  # Scoring one user reads every follow.
+BLOCK_SIZE = 64
 POWER_ITERATION_COUNT = 6
 OVERSAMPLING_FACTOR = 1.25  # The randomized SVD finds this many times `rank` vectors, and keeps the leading.
 
@@ -71,6 +73,7 @@ class GfCf(FollowModel[GfCfConfig]):
         return self.normalized_follows.T.tocsr()
 
     def init(self, key: Key) -> GfCfParams:
+        check_size_limit(self.data.user_count, MAX_USER_COUNT, self.name, "users")
         follows, followers, rank = self.normalized_follows, self.normalized_followers, self.config.rank
         width = min(int(OVERSAMPLING_FACTOR * rank) + 8, *follows.shape)
         check_memory(8 * width * sum(follows.shape), f"gf_cf with model.rank={rank}")
@@ -91,8 +94,16 @@ class GfCf(FollowModel[GfCfConfig]):
 
     def score(self, state: GfCfTables, histories: Histories) -> Scores:
         def score_block(rows: np.ndarray) -> np.ndarray:
-            neighbors = histories.lists[rows] @ self.normalized_followers
-            return (neighbors @ self.normalized_follows).toarray()
+            # Most users share a list with many others, so the second product is faster if it is dense.
+            followers, scores = (
+                self.normalized_followers,
+                np.empty((len(rows), self.data.list_count), np.float32),
+            )
+            for start in range(0, len(rows), BLOCK_SIZE):
+                block = slice(start, start + BLOCK_SIZE)
+                neighbors = (histories.lists[rows[block]] @ followers).toarray(order="F")
+                scores[block] = (followers @ neighbors.T).T
+            return scores
 
         queries = np.hstack([histories.lists @ state.input_vectors, compute_extra_follow_counts(histories)])
         return Scores(queries, state.output_vectors, score_block)

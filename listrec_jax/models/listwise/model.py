@@ -5,7 +5,7 @@ q is the distribution of the negatives. Training leaves ln q out, which corrects
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -164,7 +164,10 @@ class ListwiseModel(ConfiguredModel[ListwiseConfig]):
 
 
 def make_listwise_model(
-    name: str, parts: ListwiseParts, search_space: SearchSpace | None = None
+    name: str,
+    parts: ListwiseParts,
+    search_space: SearchSpace | None = None,
+    setting_types: Mapping[str, object] | None = None,
 ) -> type[ListwiseModel]:
     """Returns the model class. Its settings are those of training, and the keyword-only ones of `parts`."""
     module_class = parts.module_class
@@ -185,7 +188,7 @@ def make_listwise_model(
         "name": name,
         "parts": parts,
         "reads": ("items", "lists") if network.takes_items(module_class.encode_history) else ("lists",),
-        "config_class": custom_settings.make_config_class(ListwiseConfig, settings),
+        "config_class": custom_settings.make_config_class(ListwiseConfig, settings, setting_types),
         "search_space": search_space or default_space.filter_settings(settings.__contains__),
     }
     return type(name, (ListwiseModel,), attributes)

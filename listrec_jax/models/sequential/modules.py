@@ -29,7 +29,7 @@ class LireSeq(nnx.Module):
     ) -> None:
         self.list_embeddings = nnx.Param(EMBEDDING_STD * rngs.params.normal((data.list_count, dim)))
         self.list_biases = nnx.Param(jnp.zeros((data.list_count, 1)))
-        self.gap_vectors = nnx.Param(jnp.zeros((nn.TIME_BUCKET_COUNT, dim))) if time_gaps else None
+        self.gap_embedding = nn.GapEmbedding(dim) if time_gaps else None
         self.attention = nn.DistanceAttention(dim, max_length, heads)
         self.feed_forward = nn.FeedForward(dim, rngs=rngs)
         self.output_scale = nnx.Param(jnp.ones(dim))
@@ -37,8 +37,8 @@ class LireSeq(nnx.Module):
 
     def encode_history(self, lists: Sequences) -> jax.Array:
         inputs = nn.normalize_layer(self.list_embeddings[lists.indices])
-        if self.gap_vectors is not None:
-            inputs += self.gap_vectors[nn.bucket_seconds(lists.gaps)]
+        if self.gap_embedding is not None:
+            inputs += self.gap_embedding(lists)
         inputs = self.dropout(inputs)
         mixed = nn.normalize_layer(0.5 * inputs + 2 * self.dropout(self.attention(inputs, lists)))
         outputs = self.output_scale * nn.normalize_layer(mixed + self.dropout(self.feed_forward(mixed)))
