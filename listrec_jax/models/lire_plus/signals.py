@@ -14,7 +14,7 @@ FOLLOWER_SHRINKAGE = 3  # Added to each follower count, so that one shared follo
 
 def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal, ...]:
     """Returns the signals that `config` enables."""
-    item_signals = [ItemSignal(compute_item_rarity), ItemSignal(compute_item_rarity, is_uncovered_only=True)]
+    item_signals = [ItemSignal(compute_item_rarity), ItemSignal(weight_items_equally, is_uncovered_only=True)]
     list_signals = [
         ListSignal(
             "overlap",
@@ -40,6 +40,10 @@ def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal, ..
 
 def compute_item_rarity(data: Feedback) -> np.ndarray:
     return 4 * csr.compute_inverse_power(csr.count_per_row(data.item_lists), 0.5)
+
+
+def weight_items_equally(data: Feedback) -> np.ndarray:
+    return np.ones(data.item_count)
 
 
 def compute_follower_scale(data: Feedback) -> np.ndarray:
