@@ -61,6 +61,9 @@ if TYPE_CHECKING:
     from listrec_jax.serving.recommender import predict as predict
     from listrec_jax.serving.request import ListsForItemRequest as ListsForItemRequest
     from listrec_jax.serving.request import Request as Request
+    from listrec_jax.serving.request import ResultFilter as ResultFilter
+    from listrec_jax.serving.request import SearchRequest as SearchRequest
+    from listrec_jax.serving.request import SimilarItemsRequest as SimilarItemsRequest
     from listrec_jax.serving.request import SimilarListsRequest as SimilarListsRequest
     from listrec_jax.serving.results import ResultTable as ResultTable
 
@@ -121,6 +124,9 @@ _EXPORT_MODULES = {
     "Request": "serving.request",
     "SimilarListsRequest": "serving.request",
     "ListsForItemRequest": "serving.request",
+    "SimilarItemsRequest": "serving.request",
+    "SearchRequest": "serving.request",
+    "ResultFilter": "serving.request",
     "ResultTable": "serving.results",
     "PreviousState": "models.warm_start",
     "CatalogMapping": "data.id_matching",

@@ -1,6 +1,7 @@
 """Defines and parses the flags of each command. Nothing heavy is imported here, so `--help` is quick."""
 
 import argparse
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,14 @@ from listrec_jax.cli.flag_types import (
     split_commas,
     split_integers,
 )
-from listrec_jax.cli.operations_flags import add_embeddings_flags, add_evaluate_flags, add_publish_flags
-from listrec_jax.cli.recommend_flags import add_predict_flags, add_recommend_flags
+from listrec_jax.cli.operations_flags import (
+    add_embeddings_flags,
+    add_erase_flags,
+    add_evaluate_flags,
+    add_publish_flags,
+    add_record_flags,
+)
+from listrec_jax.cli.recommend_flags import add_predict_flags, add_recommend_flags, add_search_flags
 from listrec_jax.errors import ListrecError, make_unknown_name_error
 
 SETTING_PREFIX = "--config."
@@ -173,23 +180,20 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
-    add_flag = parser.add_argument
-    add_flag("--workdir", required=True, help="a live directory or a finished run")
-    add_flag(
-        "--host",
-        default="127.0.0.1",
-        help="any other than loopback needs LISTREC_TOKEN (default: %(default)s)",
-    )
-    add_flag("--port", type=int, default=8000, help="0 selects a free one (default: %(default)s)")
-    add_flag("--workers", type=int, default=1, help="the number of processes (default: %(default)s)")
-    add_flag(
-        "--keep_alive",
-        type=int,
-        default=75,
-        metavar="SECONDS",
-        help="of an idle connection (default: %(default)s)",
-    )
-    add_plugin_flag(parser)
+    def add_flag(name: str, default: object, description: str, **options: Any) -> None:
+        """argparse converts a default that is a string, as it does the flag's value."""
+        variable = f"LISTREC_{name.upper()}"
+        description += f" (default: ${variable}" + (")" if default is None else f", or {default})")
+        value = os.environ.get(variable) or default
+        parser.add_argument(f"--{name}", default=value, required=value is None, help=description, **options)
+
+    add_flag("workdir", None, "a live directory or a finished run")
+    add_flag("host", "127.0.0.1", "any other than loopback needs a token")
+    add_flag("port", 8000, "0 selects a free one", type=int)
+    add_flag("workers", 1, "the number of processes", type=int)
+    add_flag("keep_alive", 75, "of an idle connection", type=int, metavar="SECONDS")
+    description = "a Python file that registers a model (default: the paths in $LISTREC_PLUGIN, as in $PATH)"
+    add_files_flag(parser, "--plugin", description)
 
 
 COMMANDS = (
@@ -204,6 +208,27 @@ COMMANDS = (
         add_recommend_flags,
         "recommend lists or items from a finished run",
         "--workdir=RUN --users=ann,bob --k=10",
+        takes_settings=False,
+    ),
+    _Command(
+        "search",
+        add_search_flags,
+        "find lists by a text",
+        '--workdir=RUN --text="cozy mysteries" --user=ann',
+        takes_settings=False,
+    ),
+    _Command(
+        "record",
+        add_record_flags,
+        "store events of users",
+        "--workdir=LIVE --events_file=events.csv",
+        takes_settings=False,
+    ),
+    _Command(
+        "erase",
+        add_erase_flags,
+        "erase users from a live directory or a run",
+        "--workdir=LIVE --users=ann,bob",
         takes_settings=False,
     ),
     _Command(

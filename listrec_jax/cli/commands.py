@@ -1,5 +1,6 @@
 """Each command calls the public function of the same name, and writes its result."""
 
+import os
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,9 +10,9 @@ import listrec_jax as listrec
 from listrec_jax._internal import distributed
 from listrec_jax._internal.logs import logger
 from listrec_jax._internal.plugins import load_plugins
-from listrec_jax.cli.operations import run_embeddings, run_evaluate, run_publish
+from listrec_jax.cli.operations import run_embeddings, run_erase, run_evaluate, run_publish, run_record
 from listrec_jax.cli.output import format_table, write_metrics, write_output
-from listrec_jax.cli.recommend import run_predict, run_recommend
+from listrec_jax.cli.recommend import run_predict, run_recommend, run_search
 from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.recommender import Recommender
@@ -106,7 +107,7 @@ def _run_serve(options: Namespace) -> None:
         port=options.port,
         workers=options.workers,
         keep_alive=options.keep_alive,
-        plugins=options.plugin,
+        plugins=options.plugin or filter(None, os.environ.get("LISTREC_PLUGIN", "").split(os.pathsep)),
     )
 
 
@@ -118,6 +119,9 @@ def _write_comparison(comparison: "Comparison") -> None:
 _RUNNERS: dict[str, Callable[[Namespace], None]] = {
     "train": lambda options: run_train(options.config, options.settings, options.workdir),
     "recommend": run_recommend,
+    "search": run_search,
+    "record": run_record,
+    "erase": run_erase,
     "predict": run_predict,
     "evaluate": run_evaluate,
     "publish": run_publish,

@@ -1,10 +1,13 @@
-"""Runs `evaluate`, `publish` and `embeddings`, and writes their results."""
+"""Runs `evaluate`, `publish`, `embeddings`, `record` and `erase`, and writes their results."""
 
 from argparse import Namespace
 
 import listrec_jax as listrec
 from listrec_jax._internal.logs import logger
+from listrec_jax.cli import id_files
 from listrec_jax.cli.output import format_table, write_metrics, write_output
+from listrec_jax.data.tasks import RECOMMEND_LISTS
+from listrec_jax.errors import ListrecError
 
 
 def run_evaluate(options: Namespace) -> None:
@@ -33,4 +36,18 @@ def run_embeddings(options: Namespace) -> None:
         " and ".join(f"{len(table):,} {kind} vectors" for kind, table in tables.items() if table is not None),
         options.output,
         "the whole score" if result.is_whole_score else "not the whole score",
+    )
+
+
+def run_record(options: Namespace) -> None:
+    listrec.load(options.workdir).record_events(options.events_file)
+    logger.info("stored the events of %s", options.events_file)
+
+
+def run_erase(options: Namespace) -> None:
+    if not (user_ids := id_files.collect_ids("users", options.users, options.users_file, RECOMMEND_LISTS)):
+        raise ListrecError("--users or --users_file must name at least one user")
+    listrec.load(options.workdir).erase_users(user_ids)
+    logger.info(
+        "erased users: %s; the next publish removes them from the models' files", f"{len(user_ids):,}"
     )

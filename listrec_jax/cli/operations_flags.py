@@ -1,8 +1,8 @@
-"""The flags of `evaluate`, `publish` and `embeddings`."""
+"""The flags of `evaluate`, `publish`, `embeddings`, `record` and `erase`."""
 
 import argparse
 
-from listrec_jax.cli.flag_types import add_plugin_flag
+from listrec_jax.cli.flag_types import StoreOnce, add_files_flag, add_plugin_flag, split_commas
 
 
 def add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,4 +40,20 @@ def add_publish_flags(parser: argparse.ArgumentParser) -> None:
 def add_embeddings_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", required=True, help="a run or a live directory")
     parser.add_argument("--output", required=True, help="a new or empty directory")
+    add_plugin_flag(parser)
+
+
+def add_record_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, help="a run or a live directory")
+    description = "a table of user_id, kind, list_id or item_id, and optionally timestamp"
+    parser.add_argument("--events_file", required=True, action=StoreOnce, metavar="FILE", help=description)
+    add_plugin_flag(parser)
+
+
+def add_erase_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, help="a run or a live directory")
+    parser.add_argument(
+        "--users", action="extend", type=split_commas, metavar="IDS", help="the users to erase"
+    )
+    add_files_flag(parser, "--users_file", "a .txt file with one id per line, or a table with user_id")
     add_plugin_flag(parser)

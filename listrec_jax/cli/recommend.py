@@ -1,4 +1,4 @@
-"""The commands `listrec recommend` and `listrec predict`."""
+"""The commands `listrec recommend`, `listrec search` and `listrec predict`."""
 
 import dataclasses
 import json
@@ -19,9 +19,16 @@ from listrec_jax.cli import id_files
 from listrec_jax.cli.output import format_table, write_output
 from listrec_jax.cli.recommend_flags import ID_FLAGS
 from listrec_jax.data.readers.list_edits import read_list_edits
-from listrec_jax.data.tasks import TASKS, Task
+from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS, Task
 from listrec_jax.errors import ListrecError
-from listrec_jax.serving.request import ListsForItemRequest, Request, ResultFilter, SimilarListsRequest
+from listrec_jax.serving.request import (
+    ListsForItemRequest,
+    Request,
+    ResultFilter,
+    SearchRequest,
+    SimilarItemsRequest,
+    SimilarListsRequest,
+)
 from listrec_jax.storage import files
 
 
@@ -51,6 +58,15 @@ def run_recommend(options: Namespace) -> None:
     _write_result(result, options.output)
 
 
+def run_search(options: Namespace) -> None:
+    _get_output_suffix(options.output)
+    flags = vars(options) | _collect_filters(options)
+    for name in ("allow", "block"):
+        flags[name] = id_files.collect_ids(name, flags[name], flags[f"{name}_file"], RECOMMEND_LISTS)
+    request = SearchRequest(**{field.name: flags[field.name] for field in dataclasses.fields(SearchRequest)})
+    _write_result(listrec.load(options.workdir).answer_request(request).to_frame(), options.output)
+
+
 def run_predict(options: Namespace) -> None:
     _get_output_suffix(options.output)
     _write_result(listrec.predict(options.workdir, options.pairs_file), options.output)
@@ -77,9 +93,7 @@ def _format_reason_ids(reason_ids: pd.Series, suffix: str) -> pd.Series:
     return reason_ids.map(json.JSONEncoder(ensure_ascii=False).encode) if suffix == ".csv" else reason_ids
 
 
-def _build_request(
-    options: Namespace, ids: dict[str, Any], task: Task
-) -> Request | SimilarListsRequest | ListsForItemRequest:
+def _build_request(options: Namespace, ids: dict[str, Any], task: Task) -> ResultFilter:
     values = vars(options) | ids | _collect_filters(options)
     given = {
         field.name: values[field.name]
@@ -93,10 +107,13 @@ def _build_request(
     if "similar_to" in given:
         list_ids = given.pop("similar_to")
         is_single_query = len(list_ids) == 1 and not options.similar_to_file
-        _check_flags(given, SimilarListsRequest, "--similar_to")
-        return SimilarListsRequest(list_ids[0] if is_single_query else list_ids, **given)
+        request_class = SimilarListsRequest if task.target == "list" else SimilarItemsRequest
+        _check_flags(given, request_class, "--similar_to")
+        return request_class(list_ids[0] if is_single_query else list_ids, **given)
     if "for_item" in given:
         item_id = given.pop("for_item")
+        if len(given.get("users", ())) == 1:
+            (given["user"],) = given.pop("users")
         _check_flags(given, ListsForItemRequest, "--for_item")
         return ListsForItemRequest(item_id, **given)
     return Request(**given)

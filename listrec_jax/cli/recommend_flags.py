@@ -1,7 +1,8 @@
-"""The flags of `listrec recommend` and `listrec predict`."""
+"""The flags of `listrec recommend`, `listrec search` and `listrec predict`."""
 
 import argparse
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from listrec_jax.cli.flag_types import (
     add_plugin_flag,
     split_commas,
 )
-from listrec_jax.serving.request import Request
+from listrec_jax.serving.request import Request, ResultFilter, SearchRequest
 
 
 def _describe_field(field: dataclasses.Field[Any]) -> str:
@@ -23,7 +24,7 @@ ID_FLAGS = {
     field.name: _describe_field(field) for field in dataclasses.fields(Request) if "Ids" in str(field.type)
 } | {
     "withdraw": "Lists neither to return nor to name in explanations.",
-    "similar_to": "Returns lists similar to each of these.",
+    "similar_to": "Returns lists, or in the other tasks items, similar to each of these.",
 }
 
 
@@ -42,6 +43,12 @@ def _parse_max_per(text: str) -> tuple[str, int]:
             f"expected COLUMN=N with N >= 1, such as owner_id=2, got {text!r:.80}"
         )
     return column, int(limit)
+
+
+def _parse_boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r:.80}")
+    return text.lower() == "true"
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -65,11 +72,49 @@ def add_predict_flags(parser: argparse.ArgumentParser) -> None:
 _OPTIONS_BY_ANNOTATION: dict[object, dict[str, Any]] = {
     "bool": {"action": "store_true"},
     "int": {"type": int},
+    **{annotation: {"action": StoreOnce} for annotation in ("str", "str | None", "Id | None")},
     "float": {"type": float},
     "PerUserWeight": {"type": float},
     "Where": {"action": "append", "type": _parse_where, "metavar": "COLUMN=VALUES"},
     "MaxPer": {"action": "append", "type": _parse_max_per, "metavar": "COLUMN=N"},
 }
+
+
+def _add_field_flags(parser: argparse.ArgumentParser, request_class: type[ResultFilter]) -> None:
+    """Adds a flag for each field that is not a collection of ids."""
+    for field in dataclasses.fields(request_class):
+        if field.name in ID_FLAGS:
+            continue
+        options: dict[str, Any] = dict(
+            _OPTIONS_BY_ANNOTATION[field.type], default=field.default, help=_describe_field(field)
+        )
+        if field.default is dataclasses.MISSING:
+            options |= {"required": True, "default": None}
+        elif field.default:
+            options["help"] += " (default: %(default)s)"
+        if field.default is True:
+            options |= {
+                "action": "store",
+                "type": _parse_boolean,
+                "nargs": "?",
+                "const": True,
+                "metavar": "BOOL",
+            }
+        parser.add_argument(f"--{field.name}", **options)
+
+
+def _add_id_flags(parser: argparse._ActionsContainer, names: Iterable[str]) -> None:
+    for name in names:
+        parser.add_argument(
+            f"--{name}", action="extend", type=split_commas, metavar="IDS", help=ID_FLAGS[name]
+        )
+        add_files_flag(parser, f"--{name}_file")
+
+
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
+    _add_run_flags(parser)
+    _add_field_flags(parser, SearchRequest)
+    _add_id_flags(parser, ("allow", "block"))
 
 
 def add_recommend_flags(parser: argparse.ArgumentParser) -> None:
@@ -79,19 +124,14 @@ def add_recommend_flags(parser: argparse.ArgumentParser) -> None:
         "Separate ids with commas, or use --NAME_file: a .txt file with one id per line, or a table,\n"
         "in which a user_id column makes the ids per user. Repeated flags and files add up.",
     )
-    for name, description in ID_FLAGS.items():
-        id_group.add_argument(
-            f"--{name}", action="extend", type=split_commas, metavar="IDS", help=description
-        )
-        add_files_flag(id_group, f"--{name}_file")
+    _add_id_flags(id_group, ID_FLAGS)
     id_group.add_argument(
-        "--for_item", action=StoreOnce, metavar="ITEM", help="Returns the best lists with this item."
+        "--for_item",
+        action=StoreOnce,
+        metavar="ITEM",
+        help="Returns the best lists with this item, for the one of --users.",
     )
-    for field in dataclasses.fields(Request):
-        if field.name not in ID_FLAGS:
-            description = _describe_field(field) + (" (default: %(default)s)" if field.default else "")
-            options = _OPTIONS_BY_ANNOTATION[field.type]
-            parser.add_argument(f"--{field.name}", default=field.default, help=description, **options)
+    _add_field_flags(parser, Request)
     add_files_flag(
         parser, "--add_lists", "A list_items table, with optional columns of lists, to apply for this call."
     )

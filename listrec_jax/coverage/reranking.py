@@ -8,6 +8,7 @@ from listrec_jax.coverage.credit import FirstCredit
 from listrec_jax.coverage.pruning import select_from_sparse_weights
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking
 
+STAGE_SIZE, STAGE_POOL_SIZE = 10, 50
 FIXED_POINT_SCALE = 2**30
 MAX_EXPANDED_LENGTH = 2048  # A longer followed list is expanded once for each block, not for each follower.
 BLOCK_ENTRY_COUNT = 2**19
@@ -15,8 +16,8 @@ USER_ENTRY_COUNT = 4096  # The size of one user's dense arrays, in entries.
 
 
 def get_pool_size(k: int) -> int:
-    """Returns the number of top lists from which reranking selects `k`."""
-    return max(50, 5 * k)
+    """Returns the number of top lists from which `rerank_in_stages` selects `k`."""
+    return STAGE_POOL_SIZE * -(-k // STAGE_SIZE)
 
 
 def _scale_scores(pool: Ranking) -> np.ndarray:
@@ -118,3 +119,30 @@ def rerank_for_variety(
     )
     parallel.map_in_threads(rerank_block, csr.split_by_cost(costs + USER_ENTRY_COUNT, BLOCK_ENTRY_COUNT))
     return reranked
+
+
+def rerank_in_stages(
+    pool: Ranking, list_items: csr_array, followed: csr_array, k: int, *, variety: float
+) -> Ranking:
+    """Like `rerank_for_variety`, but the result for a smaller `k` is a prefix, so pages fit together.
+
+    Each stage admits `STAGE_POOL_SIZE` more lists of `pool`, and selects `STAGE_SIZE` of those that remain.
+    """
+    is_remaining, stages = pool.lists != PADDING_INDEX, []
+    for start in range(0, k, STAGE_SIZE):
+        width = get_pool_size(start + 1)
+        columns = np.argsort(~is_remaining[:, :width], axis=1, kind="stable")
+        lists, scores, is_result = (
+            np.take_along_axis(array, columns, axis=1) for array in (*pool, is_remaining)
+        )
+        stage_pool = Ranking(np.where(is_result, lists, PADDING_INDEX), scores)
+        picks, gains = rerank_for_variety(
+            stage_pool, list_items, followed, min(STAGE_SIZE, k - start), variety=variety
+        )
+        picks = np.where(picks == PADDING_INDEX, PADDING_INDEX, np.take_along_axis(columns, picks, axis=1))
+        stages.append(Ranking(picks, gains))
+        if start + STAGE_SIZE < k:
+            rows, ranks = np.nonzero(picks != PADDING_INDEX)
+            is_remaining[rows, picks[rows, ranks]] = False
+            followed = followed + csr.from_pairs(rows, pool.lists[rows, picks[rows, ranks]], followed.shape)
+    return Ranking(*map(np.hstack, zip(*stages, strict=True)))

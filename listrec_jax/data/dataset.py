@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.ids import strip_formatting
 from listrec_jax.data.tasks import RECOMMEND_LISTS, Task
 from listrec_jax.data.text import Corpus, join_texts
+from listrec_jax.data.timestamps import MIN_EPOCH_SECONDS
 
 TRAIN, VALIDATION, TEST = range(3)
 NO_OWNER = NO_CATEGORY
@@ -247,6 +248,23 @@ class Dataset:
             "user_items": len(self.consumed.users),
             "user_lists": len(self.follows.users),
         }
+
+    def remove_user_rows(self, cutoffs: np.ndarray) -> "Dataset":
+        """Removes the rows that are dated up to their user's time in `cutoffs`. +∞ removes the user."""
+        catalog, is_kept = self.catalog, cutoffs < np.inf
+        new_indices = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, NO_OWNER), NO_OWNER).astype(
+            np.int32
+        )
+        tables: dict[str, Any] = {}
+        for name, pairs in vars(self).items():
+            if isinstance(pairs, Pairs):
+                is_row_kept = is_kept[pairs.users]
+                if pairs.times is not None:
+                    is_row_kept &= (pairs.times > cutoffs[pairs.users]) | (pairs.times < MIN_EPOCH_SECONDS)
+                tables[name] = pairs._replace(users=new_indices[pairs.users]).select_rows(is_row_kept)
+        users = Vocabulary(catalog.users.ids.filter(is_kept), catalog.users.titles.filter(is_kept))
+        catalog = dataclasses.replace(catalog, users=users, owners=new_indices[catalog.owners])
+        return dataclasses.replace(self, catalog=catalog, **tables)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from listrec_jax._internal import csr
-from listrec_jax.data import sequences, similarity
+from listrec_jax._internal import arrays, csr
+from listrec_jax.data import duplicates, sequences, similarity
 from listrec_jax.data.derived_items import multiply_item_unions
 from listrec_jax.data.sequences import Sequences
 from listrec_jax.data.text import HASHED_WORD_COUNT, Corpus, hash_words
@@ -227,6 +227,21 @@ class Feedback:
         return similarity.SimilarityIndex.from_features(features, self.tie_break_order)
 
     @functools.cached_property
+    def list_signatures(self) -> np.ndarray:
+        return duplicates.compute_signatures(self.list_items)
+
+    @functools.cached_property
+    def duplicate_index(self) -> duplicates.DuplicateIndex:
+        return duplicates.DuplicateIndex.from_signatures(
+            self.list_items, self.list_signatures, self.tie_break_order
+        )
+
+    @functools.cached_property
+    def item_consumers(self) -> csr_array:
+        """[items, users] ones."""
+        return self.unedited.item_consumers if self.unedited else self.consumed.T.tocsr()
+
+    @functools.cached_property
     def added_list_neighbors(self) -> csr_array:
         """[added lists, trained lists] the result of `find_trained_neighbors`."""
         return self.find_trained_neighbors(np.flatnonzero(self.is_added))
@@ -321,6 +336,11 @@ class Feedback:
             vars(edited)["list_words"] = csr.replace_rows(
                 self.list_words, lists, hash_words(list_texts.take(lists))
             )
+        if "list_signatures" in vars(self):
+            signatures = arrays.replace_rows(
+                self.list_signatures.T, lists, duplicates.compute_signatures(edits).T
+            )
+            vars(edited)["list_signatures"] = signatures.T
         if "added_list_neighbors" in vars(self):
             added = lists[lists >= self.trained.list_count]
             neighbors = edited.find_trained_neighbors(added)

@@ -97,11 +97,14 @@ def publish(
                 f"{to} serves the task {live.artifact.catalog.task.name}, but {workdir} has {task.name}; "
                 "publish it to another directory"
             )
-        if live is not None and not force and _is_same_model(candidate, live):
-            publisher.append_entries(source.entries)
+        publisher.record_restrictions(source)
+        is_live = (
+            live is not None and _is_same_model(candidate, live) and not publisher.has_erased_users(live)
+        )
+        if is_live and not force:
+            publisher.copy_entries(source.entries)
             logger.warning("the model of %s is already live, so only its edits were copied", workdir)
             return Publication(publisher.pointer.versions[0], _tabulate_checks([]))
-        publisher.record_restrictions(source)
         entries, new_entries = publisher.read_entries(), publisher.list_new_entries(source, live)
         checks = _run_checks(
             candidate,

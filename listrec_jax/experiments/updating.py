@@ -18,7 +18,7 @@ from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import fitting, inputs
 from listrec_jax.experiments.blending import Selection
-from listrec_jax.experiments.restrictions import restrict_dataset
+from listrec_jax.experiments.restrictions import list_returns, restrict_dataset
 from listrec_jax.experiments.unseen_pairs import MatchedRun
 from listrec_jax.models import abilities, blend, registry, warm_start
 from listrec_jax.models.base import Model
@@ -26,9 +26,11 @@ from listrec_jax.models.calibration import NO_OFFSETS
 from listrec_jax.storage import atomic
 from listrec_jax.storage.finished_run import FinishedRun, RunRecord, save_record
 from listrec_jax.storage.live_directory import SourceRun
+from listrec_jax.storage.log.erasures import Erasures
 from listrec_jax.storage.log.reconciliation import Tables, reconcile_tables
 from listrec_jax.storage.log_store import LogStore
 from listrec_jax.storage.run_directory import RunDirectory
+from listrec_jax.storage.scrubbing import scrub_run
 from listrec_jax.training.loop import TrainState
 
 
@@ -68,9 +70,9 @@ def record_tables(directory: RunDirectory, dataset: Dataset) -> None:
     log = LogStore(directory.path)
     log.create_if_missing()
     tables = Tables.from_dataset(dataset)
-    log.append_entries(
-        reconcile_tables(log.read_entries(), (), _load_parent(directory).get_tables(0), tables)
-    )
+    entries = log.read_entries()
+    new_entries = reconcile_tables(entries, (), _load_parent(directory).get_tables(0), tables)
+    log.append_entries([*new_entries, *list_returns(dataset, entries)])
 
 
 def _load_parent(directory: RunDirectory) -> FinishedRun:
@@ -88,14 +90,16 @@ class Update:
     @classmethod
     def load(cls, config: ConfigDict, dataset: Dataset, directory: RunDirectory) -> Self:
         """Returns the update of the run in `directory`, which `record_tables` has prepared."""
-        dataset = restrict_dataset(dataset, LogStore(directory.path).read_entries())
+        entries = LogStore(directory.path).read_entries()
+        dataset = restrict_dataset(dataset, entries)
         if not dataset.catalog.recommendable.any():
             kind = dataset.catalog.task.target
             raise ListrecError(
                 f"no {kind} is recommendable, since those of train.init_from are private or gone from "
                 f"{kind}s; restore the table, or train without train.init_from"
             )
-        return cls(config, dataset, MatchedRun(_load_parent(directory), dataset.catalog))
+        parent = scrub_run(_load_parent(directory), Erasures(entries))
+        return cls(config, dataset, MatchedRun(parent, dataset.catalog))
 
     @functools.cached_property
     def new_fraction(self) -> float:

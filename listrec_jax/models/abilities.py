@@ -112,6 +112,14 @@ class AdaptsToUpdates(Protocol):
 
 
 @runtime_checkable
+class ErasesUsers(Protocol):
+    """Replaces the default erasure, which clears the erased rows of each array that has one for each user."""
+
+    def erase_users(self, state: PyTree, is_erased: np.ndarray) -> PyTree:
+        """Returns the stripped state, in the same shapes, without the users `is_erased` [users]."""
+
+
+@runtime_checkable
 class PlotsHistograms(Protocol):
     """Adds figures to the report."""
 

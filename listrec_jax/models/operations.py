@@ -1,6 +1,8 @@
 """Operations on any model: each uses one of the model's `abilities`, or else the default."""
 
+import jax
 import numpy as np
+from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
@@ -93,3 +95,31 @@ def update_prepared_state(model: Model, state: PyTree, previous: PyTree, lists: 
     if isinstance(model, abilities.PreparesEdits):
         return model.update_prepared_state(state, previous, lists)
     return model.prepare_state(state)
+
+
+def erase_users(model: Model, state: PyTree, is_erased: np.ndarray) -> PyTree:
+    if isinstance(model, abilities.ErasesUsers):
+        return model.erase_users(state, is_erased)
+    return clear_user_rows(model, state, is_erased)
+
+
+def clear_user_rows(model: Model, state: PyTree, is_erased: np.ndarray) -> PyTree:
+    """Zeroes rows of the arrays that have one for each user. If that size is ambiguous, the name decides."""
+    data, leaves = model.data, jax.tree.leaves(state)
+    other_sizes = {
+        data.list_count,
+        data.item_count,
+        *(size for leaf in leaves for size in np.shape(leaf)[1:]),
+    }
+
+    def clear_rows(path: tuple[object, ...], leaf: PyTree) -> PyTree:
+        is_per_user = data.user_count not in other_sizes or "user" in jax.tree_util.keystr(path)
+        if not (is_per_user and np.shape(leaf)[:1] == is_erased.shape):
+            return leaf
+        if isinstance(leaf, csr_array):
+            return csr.filter_entries(leaf, csr.repeat_per_entry(leaf, ~is_erased))
+        cleared = np.array(leaf)
+        cleared[is_erased] = 0
+        return cleared
+
+    return jax.tree.map_with_path(clear_rows, state)

@@ -87,6 +87,9 @@ class Ranking(NamedTuple):
         """Returns a ranking that holds only padding."""
         return cls(np.full((user_count, k), PADDING_INDEX, np.int32), np.zeros((user_count, k), np.float32))
 
+    def skip_ranks(self, count: int) -> "Ranking":
+        return Ranking(self.lists[:, count:], self.scores[:, count:])
+
     def set_rows(self, rows: np.ndarray, source: "Ranking") -> None:
         """Overwrites `rows` with the rows of `source`."""
         self.lists[rows] = source.lists

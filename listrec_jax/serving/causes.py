@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from listrec_jax.data.interactions import Feedback
-from listrec_jax.models.explanations import HistoryTerms
+from listrec_jax.models.explanations import POPULARITY_TERM, HistoryTerms
 from listrec_jax.serving.redaction import REDACTED_TERM, Redactor
 
 REFERENCE_LIST_COUNT = 32
-MIN_SOURCE_FRACTION = 0.25  # Of the largest lift among the items or lists. One with less is not a cause.
+MAX_SOURCE_COUNT = 8  # The items, and the lists, of a history that are tried as the cause of one result.
+MAX_REASON_IDS = 3
+MIN_SOURCE_FRACTION = 0.25  # Of the lift of the first id of a reason. An id with less is not named with it.
 MIN_RELATIVE_LIFT = 1e-6  # Of the largest term. A smaller lift is rounding error.
 
 
@@ -63,27 +65,27 @@ class CauseRanker:
                     indices[is_public], lifts * (result_values[:, is_public] > 0)
                 )
             self._lifts[kind] = self._lifts.get(kind, 0) + lifts.sum(axis=1)
-        self._history_kinds = [REDACTED_TERM, *self._sources]
-        self._history_lifts = np.sum([self._lifts[kind] for kind in self._history_kinds], axis=0)
 
     def iter_causes(self, result: int) -> Iterator[Cause]:
-        """Yields the causes with a positive lift, the largest first.
+        """Yields the causes with a positive lift: the personal ones, largest first, and then popularity.
 
-        The history competes with the other terms as a whole, and then its items with its lists.
+        The public history counts with its largest entry, if that is more than the sum of its kind.
         """
-        keys = [
-            ((self._history_lifts if kind in self._history_kinds else lifts)[result], lifts[result], kind)
-            for kind, lifts in self._lifts.items()
-        ]
-        for group_lift, lift, kind in sorted(keys, reverse=True):
-            if min(group_lift, lift) <= self._min_lift:
+        lifts = {kind: values[result] for kind, values in self._lifts.items()}
+        for kind, sources in self._sources.items():
+            lifts[kind] = max(lifts[kind], sources.lifts[result].max(initial=0))
+        for kind in sorted(lifts, key=lambda kind: (kind == POPULARITY_TERM, -lifts[kind], kind)):
+            if lifts[kind] <= self._min_lift:
                 continue
             if kind not in self._sources:
                 yield Cause(kind)
                 continue
-            indices, source_lifts = self._sources[kind]
-            largest_lift = source_lifts[result].max()
-            if largest_lift > 0:
-                positions = np.flatnonzero(source_lifts[result] >= MIN_SOURCE_FRACTION * largest_lift)
-                order = np.argsort(-source_lifts[result, positions], kind="stable")
-                yield Cause(kind, indices[positions[order]])
+            indices, source_lifts = self._sources[kind].indices, self._sources[kind].lifts[result]
+            positions = np.argsort(-source_lifts, kind="stable")[:MAX_SOURCE_COUNT]
+            positions = positions[source_lifts[positions] > self._min_lift]
+            for rank, position in enumerate(positions.tolist()):
+                others = positions[rank : rank + MAX_REASON_IDS]
+                yield Cause(
+                    kind,
+                    indices[others[source_lifts[others] >= MIN_SOURCE_FRACTION * source_lifts[position]]],
+                )

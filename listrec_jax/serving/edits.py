@@ -17,13 +17,12 @@ from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.models import operations
 from listrec_jax.models.blend import build_stored_model
 from listrec_jax.serving import request_ids
-from listrec_jax.serving.snapshot import Snapshot
+from listrec_jax.serving.snapshot import Snapshot, UnknownItems
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.log.entries import (
     ATTRIBUTE_PREFIX,
     Field,
     LogState,
-    ModelVersion,
     Subject,
     SubjectState,
 )
@@ -38,13 +37,16 @@ class EditedSnapshot(NamedTuple):
 
 
 def apply_changes(
-    snapshot: Snapshot, version: ModelVersion, state: LogState, changes: Mapping[Subject, SubjectState]
+    snapshot: Snapshot, state: LogState, changes: Mapping[Subject, SubjectState]
 ) -> EditedSnapshot:
     """Returns `snapshot`, which reflects `state`, with `changes` applied.
 
     If the model cannot use the items of a list, an added list is left out, and a known list keeps its
     trained items and takes its other edits.
     """
+    if not changes:
+        return EditedSnapshot(snapshot, {})
+    version = snapshot.version
     edited_values = {
         request_ids.get_stored_id(snapshot.trained.catalog.lists, subject.id): values
         for subject, subject_state in sorted(changes.items())
@@ -56,10 +58,28 @@ def apply_changes(
     visibilities = {
         subject: subject_state.get_visibility(version) for subject, subject_state in changes.items()
     }
+    snapshot = _record_unknown_items(snapshot, edited_values, visibilities)
     catalog = restrict_catalog(snapshot.catalog, snapshot.trained.catalog, visibilities)
     return EditedSnapshot(
         snapshot if catalog is snapshot.catalog else snapshot.with_restrictions(catalog), errors
     )
+
+
+def _record_unknown_items(
+    snapshot: Snapshot, edited_values: _FieldsByList, visibilities: Mapping[Subject, bool | None]
+) -> Snapshot:
+    by_list, hidden = snapshot.unknown_items
+    changes = {
+        list_id: frozenset(request_ids.find_indices(snapshot.catalog.items, values.get(Field.ITEMS, ()))[1])
+        for list_id, values in edited_values.items()
+    }
+    if changes := {list_id: ids for list_id, ids in changes.items() if ids or list_id in by_list}:
+        by_list = {**by_list, **changes}
+    if flags := {subject.id: flag for subject, flag in visibilities.items() if subject.kind == "item"}:
+        hidden = hidden.difference(flags).union(key for key, flag in flags.items() if flag is False)
+    if not (changes or flags):
+        return snapshot
+    return dataclasses.replace(snapshot, unknown_items=UnknownItems(by_list, hidden))
 
 
 def restrict_catalog(

@@ -56,7 +56,9 @@ def embeddings(workdir: str | os.PathLike[str], output: str | os.PathLike[str] |
         check_output_directory(directory)
     snapshot = load(workdir)._get_snapshot()
     catalog, task = snapshot.catalog, snapshot.catalog.task
-    request = snapshot.encode_request(Request(all_users=task.query == "user", all_lists=task.query == "list"))
+    request = snapshot.encode_request(
+        Request(all_users=task.query == "user", all_lists=task.query == "list", distinct=False)
+    )
     users = np.flatnonzero(operations.find_usable_histories(snapshot.model, request.histories))
     lists = np.flatnonzero(request.mask.candidate_mask)
     scores = _compute_scores(snapshot, request.histories.take_rows(users))
@@ -66,7 +68,7 @@ def embeddings(workdir: str | os.PathLike[str], output: str | os.PathLike[str] |
     tables = {
         f"{task.query}s": pa.table(
             {
-                task.query_column: catalog.users.ids.take(catalog.public_users[users]),
+                task.query_column: request.user_ids.take(users),
                 "vector": _to_column(scores.queries),
             },
             metadata=metadata,

@@ -1,9 +1,11 @@
 """Encodes the ids of a request as histories and a mask."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
+import operator
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,12 +18,14 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data import sequences
 from listrec_jax.data.dataset import Catalog, Vocabulary
-from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Histories
+from listrec_jax.data.duplicates import NO_DUPLICATES, DuplicateIndex
+from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Feedback, Histories
 from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError
 from listrec_jax.retrieval.caps import Cap
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.serving import filters, request_ids
+from listrec_jax.serving.event_histories import EncodedEvents, EventView
 from listrec_jax.serving.request import ById, PerUserIds, PerUserWeight, Request
 
 ANONYMOUS_USER_ID = "(new)"
@@ -40,6 +44,10 @@ def _map_to_roles(request: Request, task: Task) -> Request:
         )
     if task.has_ratings and (request.items is not None or request.lists is not None):
         raise ListrecError(f"a run of {task.name} reads only ratings, so it takes no `items` or `lists`")
+    if request.text is not None and task.query != "list":
+        raise ListrecError(
+            f"`text` applies to complete_lists, but this run has {task.name}; see `search_lists`"
+        )
     ids_by_kind = {"user": request.users, "list": request.lists, "item": request.items}
     return dataclasses.replace(
         request,
@@ -55,6 +63,7 @@ class EncodedRequest(NamedTuple):
     histories: Histories
     mask: Mask
     skipped_counts: dict[str, int]  # Unknown ids, by argument.
+    duplicates: DuplicateIndex  # Of these, a page has one.
     caps: tuple[Cap, ...]
 
 
@@ -67,11 +76,17 @@ class RequestContext:
     user_lists: csr_array  # [users, lists] followed or owned
     item_order: csr_array | None  # [trained users, items] see `sequences.apply_order`
     list_order: csr_array | None  # [trained users, lists]
-    hidden_lists: csr_array  # [users, lists] owned or disliked, so hidden even with `include_seen`
+    disliked_lists: csr_array  # [users, lists]
     has_trained_embedding: np.ndarray  # [users]
     training_indices: np.ndarray  # [users] UNKNOWN_USER_INDEX for an owner whom an edit added
     candidate_mask: np.ndarray  # [lists]
     is_private_item: np.ndarray  # [items] whether a reason must not name it
+    data: Feedback
+
+    @property
+    def duplicates(self) -> DuplicateIndex:
+        """An item has itself as a feature, and so has no duplicates."""
+        return self.data.duplicate_index if self.catalog.task.target == "list" else NO_DUPLICATES
 
 
 class _Users(NamedTuple):
@@ -93,13 +108,17 @@ class _UserIds(NamedTuple):
 class RequestEncoder:
     """Encodes one request."""
 
-    def __init__(self, context: RequestContext, request: Request) -> None:
+    def __init__(self, context: RequestContext, events: EventView, request: Request) -> None:
         self._context = context
+        self._event_view = events
         self._catalog = context.catalog
         self._task = context.catalog.task
         self._request = _map_to_roles(request, self._task)
         self._skipped_counts = Counter[str]()
         self._users = self._select_users()
+        self._events = EncodedEvents(np.zeros(len(self._users.ids), bool))
+        if events.events and not self._users.is_anonymous:
+            self._events = events.encode_events(self._catalog, self._users.ids.to_pylist())
 
     def encode_request(self) -> EncodedRequest:
         histories = self._build_histories()
@@ -107,15 +126,17 @@ class RequestEncoder:
         skipped_counts = {argument: count for argument, count in self._skipped_counts.items() if count}
         request_ids.log_skipped_ids(skipped_counts)
         caps = filters.encode_max_per(self._catalog, self._request.max_per)
-        return EncodedRequest(self._users.ids, histories, mask, skipped_counts, caps)
+        duplicates = self._context.duplicates if self._request.distinct else NO_DUPLICATES
+        return EncodedRequest(self._users.ids, histories, mask, skipped_counts, duplicates, caps)
 
     def _select_users(self) -> _Users:
         request, vocabulary, queries = self._request, self._catalog.users, f"{self._task.query}s"
         if request.all_users:
             if request.users is not None:
                 raise ListrecError(f"`{queries}` and `all_{queries}` exclude each other; pass one of them")
-            indices = self._catalog.public_users
-            return _Users(vocabulary.ids.take(indices), indices)
+            indices, new_ids = self._catalog.public_users, self._event_view.list_new_users(self._catalog)
+            ids = pa.concat_arrays([vocabulary.ids.take(indices), _to_id_column(new_ids)])
+            return _Users(ids, np.pad(indices, (0, len(new_ids)), constant_values=UNKNOWN_USER_INDEX))
         if request.users is not None:
             return self._find_users(request_ids.parse_ids(request.users, queries))
         keyed_histories = [
@@ -142,16 +163,17 @@ class RequestEncoder:
         context, indices = self._context, self._users.catalog_indices
         is_known = indices != UNKNOWN_USER_INDEX
         has_trained_embedding = context.has_trained_embedding[indices] & is_known
-        is_identified = is_known.copy()
+        is_identified = is_known | self._events.has_events
         training_indices = np.where(is_known, context.training_indices[indices], UNKNOWN_USER_INDEX)
         matrices, orders = [], []
-        for kind, value, stored, stored_order, vocabulary in (
+        for kind, value, stored, stored_order, vocabulary, events in (
             (
                 self._task.feature,
                 self._request.items,
                 context.user_items,
                 context.item_order,
                 self._catalog.items,
+                self._events.items,
             ),
             (
                 self._task.target,
@@ -159,10 +181,15 @@ class RequestEncoder:
                 context.user_lists,
                 context.list_order,
                 self._catalog.lists,
+                self._events.lists,
             ),
         ):
             history = csr.take_rows(stored, indices)
             order = sequences.take_order_rows(stored_order, training_indices)
+            if events is not None:
+                history = events.apply_changes(history)
+                order = sequences.continue_order(order, events.order_additions(history.shape))
+                has_trained_embedding[events.rows] = False
             if value is not None:
                 added = self._encode_ids(value, vocabulary, f"{kind}s")
                 merged = csr.to_binary(history + added.matrix)
@@ -195,9 +222,7 @@ class RequestEncoder:
 
     def _build_mask(self, history_lists: csr_array) -> Mask:
         context, request = self._context, self._request
-        excluded = csr.take_rows(context.hidden_lists, self._users.catalog_indices)
-        if not request.include_seen:
-            excluded = history_lists + excluded if excluded.nnz else history_lists
+        excluded = self._find_hidden_lists(history_lists)
 
         candidate_mask = context.candidate_mask
         if request.where is not None:
@@ -214,6 +239,25 @@ class RequestEncoder:
         if request.allow is not None:
             candidate_mask = candidate_mask & self._encode_list_mask(request.allow, "allow")
         return Mask(candidate_mask, excluded)
+
+    def _find_hidden_lists(self, followed: csr_array) -> csr_array:
+        """Returns [users, lists] what each user owns, dislikes or has seen, and its near-duplicates."""
+        request, indices = self._request, self._users.catalog_indices
+        owned = csr.take_rows(self._catalog.owned, indices)
+        disliked = csr.take_rows(self._context.disliked_lists, indices)
+        if self._events.dislikes is not None:
+            disliked = self._events.dislikes.apply_changes(disliked)
+        hidden = [owned, disliked] if request.include_seen else [followed, owned, disliked]
+        if disliked.nnz:
+            hidden.append(self._context.duplicates.find_duplicates(disliked))
+        if request.distinct:
+            known_duplicates = self._context.duplicates.find_duplicates(
+                followed + owned if owned.nnz else followed
+            )
+            hidden.append(
+                csr.remove_entries(known_duplicates, followed) if request.include_seen else known_duplicates
+            )
+        return functools.reduce(operator.add, [matrix for matrix in hidden[1:] if matrix.nnz], hidden[0])
 
     def _encode_list_mask(self, ids: object, argument: str) -> np.ndarray:
         mask = np.zeros(len(self._catalog.lists), bool)

@@ -27,7 +27,7 @@ class _LabeledContribution(NamedTuple):
 
 
 def build_explanation_frame(
-    snapshot: Snapshot, request: EncodedRequest, result: RankingResult
+    snapshot: Snapshot, request: EncodedRequest, result: RankingResult, offset: int
 ) -> pd.DataFrame:
     """Returns one row per term of each result's score."""
     catalog, fallback_model, rows = snapshot.catalog, Glb(snapshot.model.data), []
@@ -38,7 +38,7 @@ def build_explanation_frame(
         )
         redactor = Redactor(snapshot, results.history)
         user_id = request.user_ids[results.row].as_py()
-        for rank, column in enumerate(results.pool_columns, 1):
+        for rank, column in enumerate(results.pool_columns, offset + 1):
             key = user_id, rank, catalog.lists.ids[results.pool_prefix[column]].as_py()
             redacted = redactor.redact_contributions(contributions[column])
             rows += [(*key, *term) for term in _label_contributions(redacted, catalog)]

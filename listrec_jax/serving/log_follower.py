@@ -1,5 +1,6 @@
 """Keeps the snapshot of one model up to date with the log."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,8 +9,10 @@ from listrec_jax._internal.logs import logger
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving import edits
 from listrec_jax.serving.snapshot import Snapshot
+from listrec_jax.storage import scrubbing
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.log.entries import RESTRICTING_JSON, Entry, LogState, ModelVersion, Source
+from listrec_jax.storage.log.erasures import Erasures, Marker, SplitEntries
 from listrec_jax.storage.log_store import Cursor, LogStore
 
 
@@ -31,19 +34,17 @@ class LogFollower:
         """Reads the whole log. `known` entries apply as well, even if the log lacks them."""
         self.store, self.version = store, ModelVersion(version, trained.export)
         self.state = LogState()  # Iterate over it only with `lock`.
-        self.snapshot = Snapshot.from_artifact(trained)
+        self.erasures = Erasures()
+        self.snapshot = self._unedited_snapshot = Snapshot.from_artifact(trained, self.version)
         self.lock = threading.RLock()
         entries, self._cursor = store.read_new_entries(Cursor())
         self.apply_entries([*known, *entries])
 
     def __reduce__(self) -> tuple[object, ...]:
         with self.lock:
-            return type(self), (
-                self.snapshot.trained,
-                self.version.number,
-                self.store,
-                self.state.list_entries(),
-            )
+            events = self.snapshot.events.iter_entries([self.version])
+            entries = [*self.state.list_entries(), *self.erasures.markers, *events]
+            return type(self), (self.snapshot.trained, self.version.number, self.store, entries)
 
     @property
     def is_current(self) -> bool:
@@ -64,7 +65,7 @@ class LogFollower:
         with self.lock:
             base, changes = self.snapshot, self.state.find_changes(entries)
             previous = LogState({subject: self.state[subject] for subject in changes})
-        return Trial(entries, base, *edits.apply_changes(base, self.version, previous, changes))
+        return Trial(entries, base, *edits.apply_changes(base, previous, changes))
 
     def commit_trial(self, trial: Trial) -> None:
         """Stores the entries that are not local, and applies all. If it raises, nothing has changed."""
@@ -80,17 +81,35 @@ class LogFollower:
         """Returns what outlasts the model: local edits, and restrictions, which a replaced file may lack."""
         with self.lock:
             entries = self.state.list_entries()
-        return [
+        retained = [
             entry for entry in entries if entry.source == Source.LOCAL_EDIT or entry.field in RESTRICTING_JSON
         ]
+        return [*retained, *self.erasures.markers]
 
     def apply_entries(self, entries: Sequence[Entry]) -> None:
         """Applies `entries` without storing them. The caller holds `lock`, or the only reference."""
-        if not (changes := self.state.find_changes(entries)):
-            return
-        snapshot, errors = edits.apply_changes(self.snapshot, self.version, self.state, changes)
-        self.state.update(changes)
-        self.snapshot = snapshot
+        new_edits, events, markers = SplitEntries.from_entries(entries)
+        snapshot, state = self.snapshot, self.state
+        if new_markers := set(markers) - self.erasures.markers:
+            self.erasures = Erasures([*self.erasures.markers, *new_markers])
+        if any(marker.field != Marker.RETURNED for marker in new_markers):
+            snapshot.events.remove_events(functools.partial(self.erasures.get_time, Marker.ERASED))
+            snapshot = self._hide_erased_users()
+            new_edits, state = [*state.list_entries(), *new_edits], LogState()
+        snapshot.events.add_entries(self.erasures.remove_void_entries(events))
+        changes = state.find_changes(self.erasures.remove_void_entries(new_edits))
+        snapshot, errors = edits.apply_changes(snapshot, state, changes)
+        state.update(changes)
+        self.snapshot, self.state = snapshot, state
         if errors:
             first_error = next(iter(errors.values()))
             logger.warning("skipped the edited items of %d lists, for example: %s", len(errors), first_error)
+
+    def _hide_erased_users(self) -> Snapshot:
+        """Returns the snapshot to which the remaining edits must be applied again."""
+        snapshot = self._unedited_snapshot
+        if users := scrubbing.find_erased_users(snapshot.trained, self.erasures):
+            self._unedited_snapshot = snapshot.with_trained_catalog(
+                scrubbing.hide_users(snapshot.catalog, users)
+            )
+        return self._unedited_snapshot

@@ -1,7 +1,6 @@
 """The read-only requests that a run answers."""
 
 import abc
-import dataclasses
 
 import numpy as np
 import pandas as pd
@@ -9,19 +8,23 @@ import pandas as pd
 from listrec_jax._internal import csr
 from listrec_jax.data.tasks import PREDICT_RATINGS, RECOMMEND_LISTS, Task
 from listrec_jax.errors import ListrecError, UnsupportedError
-from listrec_jax.serving import catalog_frames, explanations, request_ids, results
+from listrec_jax.serving import catalog_frames, explanations, request_ids, results, search
+from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.predictions import PairsLike, predict_pairs
-from listrec_jax.serving.ranking import rank_request
+from listrec_jax.serving.ranking import RankingResult, rank_request
 from listrec_jax.serving.reasons import build_reasons
 from listrec_jax.serving.request import (
     ListsForItemRequest,
     Request,
     ResultFilter,
+    SearchRequest,
+    SimilarItemsRequest,
     SimilarListsRequest,
+    copy_filters,
     expand_request,
 )
 from listrec_jax.serving.results import ResultTable
-from listrec_jax.serving.similar_lists import rank_similar_lists, select_query_lists
+from listrec_jax.serving.similar_lists import find_similar
 from listrec_jax.serving.snapshot import Snapshot
 
 
@@ -31,15 +34,6 @@ class Queries(abc.ABC):
     @abc.abstractmethod
     def _get_snapshot(self) -> Snapshot:
         """Returns the current version of the run."""
-
-    def _get_task_snapshot(self, task: Task, method: str) -> Snapshot:
-        """Returns the current version, or raises if the run's task is not the one that `method` needs."""
-        snapshot = self._get_snapshot()
-        if snapshot.catalog.task is not task:
-            raise UnsupportedError(
-                f"`{method}` needs a run of the task {task.name}, but this has {self.task}"
-            )
-        return snapshot
 
     @property
     def task(self) -> str:
@@ -70,10 +64,8 @@ class Queries(abc.ABC):
             One row per term, with the columns `user_id`, `rank`, `list_id`, `side`, `kind`, `part_id`, `part`
             and `value`. The values of each side, "list" and "user", sum to the model's score.
         """
-        snapshot = self._get_snapshot()
-        encoded = snapshot.encode_request(request)
-        result = rank_request(snapshot, encoded, request.k, request.variety)
-        return explanations.build_explanation_frame(snapshot, encoded, result)
+        snapshot, encoded, result = _rank_users(self._get_snapshot(), request)
+        return explanations.build_explanation_frame(snapshot, encoded, result, request.offset)
 
     @expand_request(SimilarListsRequest)
     def similar_lists(self, request: SimilarListsRequest) -> pd.DataFrame:
@@ -81,26 +73,34 @@ class Queries(abc.ABC):
 
         Returns:
             The columns `rank`, `list_id`, `score` (above 0, at most 1) and `title` (if lists have titles).
-            Unless `list_id` is a single id, the first column is `query_list_id`.
+            Unless `list_id` is a single id, the first column is `query_list_id`, and an id that may not be
+            recommended has no rows and is counted in `attrs["skipped"]`.
         """
+        return self.answer_request(request).to_frame()
+
+    @expand_request(SimilarItemsRequest)
+    def similar_items(self, request: SimilarItemsRequest) -> pd.DataFrame:
+        """Like `similar_lists`, in the tasks on items: by shared users, lists and words of the title."""
         return self.answer_request(request).to_frame()
 
     @expand_request(ListsForItemRequest)
     def lists_for_item(self, request: ListsForItemRequest) -> pd.DataFrame:
-        """Returns the best `k` lists that contain `item_id`, for a user who has consumed only that item."""
+        """Returns the best `k` lists that contain `item_id`, for a history that ends with that item."""
         return self.answer_request(request).to_frame()
 
-    def answer_request(self, request: Request | SimilarListsRequest | ListsForItemRequest) -> ResultTable:
-        """Returns the result of `recommend`, `similar_lists` or `lists_for_item`, without a data frame."""
-        if isinstance(request, SimilarListsRequest):
-            return _find_similar_lists(self._get_task_snapshot(RECOMMEND_LISTS, "similar_lists"), request)
-        if isinstance(request, ListsForItemRequest):
-            return _find_lists_for_item(self._get_task_snapshot(RECOMMEND_LISTS, "lists_for_item"), request)
+    @expand_request(SearchRequest)
+    def search_lists(self, request: SearchRequest) -> pd.DataFrame:
+        """Finds lists by their words, their items' titles, and the items that such words go with elsewhere.
+
+        Returns:
+            The columns `rank`, `list_id`, `score` and `title` (if lists have titles).
+        """
+        return self.answer_request(request).to_frame()
+
+    def answer_request(self, request: ResultFilter) -> ResultTable:
+        """Returns the result of the method to which `request` belongs, without a data frame."""
         snapshot = self._get_snapshot()
-        encoded = snapshot.encode_request(request)
-        result = rank_request(snapshot, encoded, request.k, request.variety)
-        reasons = build_reasons(snapshot, encoded, result) if request.explain else None
-        return results.build_user_table(snapshot.catalog, encoded, result, reasons)
+        return _answer_request(snapshot, request)._replace(version=snapshot.version.number or None)
 
     def predict(self, pairs: PairsLike) -> pd.DataFrame:
         """Returns `user_id`, `item_id` and the predicted `rating` of each row, in a run of `predict_ratings`.
@@ -110,13 +110,17 @@ class Queries(abc.ABC):
         Args:
             pairs: A frame, a dict of columns or a file, with `user_id`, `item_id` and optionally `timestamp`.
         """
-        return predict_pairs(self._get_task_snapshot(PREDICT_RATINGS, "predict"), pairs)
+        _check_task(snapshot := self._get_snapshot(), PREDICT_RATINGS, "predict")
+        return predict_pairs(snapshot, pairs)
 
     @property
     def query_ids(self) -> list[str]:
         """The ids that `recommend` answers for: all users or, in `complete_lists`, the public lists."""
-        catalog = self._get_snapshot().catalog
-        return catalog.users.ids.take(catalog.public_users).to_pylist()
+        snapshot = self._get_snapshot()
+        catalog = snapshot.catalog
+        return catalog.users.ids.take(catalog.public_users).to_pylist() + snapshot.user_events.list_new_users(
+            catalog
+        )
 
     @property
     def lists(self) -> pd.DataFrame:
@@ -142,23 +146,72 @@ class Queries(abc.ABC):
         return catalog_frames.build_items_frame(self._get_snapshot())
 
 
-def _find_similar_lists(snapshot: Snapshot, request: SimilarListsRequest) -> ResultTable:
-    lists = select_query_lists(snapshot, request.list_id, all_lists=request.all_lists)
-    filters = {field.name: getattr(request, field.name) for field in dataclasses.fields(ResultFilter)}
-    ranking = rank_similar_lists(snapshot, lists, snapshot.encode_request(Request(**filters)), request.k)
-    query_lists = lists if request.all_lists or pd.api.types.is_list_like(request.list_id) else None
-    return results.build_list_table(snapshot.catalog, ranking, query_lists)
+def _check_task(snapshot: Snapshot, task: Task, method: str) -> None:
+    if snapshot.catalog.task is not task:
+        raise UnsupportedError(
+            f"`{method}` needs a run of the task {task.name}, but this has {snapshot.catalog.task.name}"
+        )
+
+
+def _answer_request(snapshot: Snapshot, request: ResultFilter) -> ResultTable:
+    match request:
+        case Request():
+            snapshot, encoded, result = _rank_users(snapshot, request)
+            reasons = build_reasons(snapshot, encoded, result) if request.explain else None
+            return results.build_user_table(snapshot.catalog, encoded, result, request.offset, reasons)
+        case SimilarListsRequest():
+            _check_task(snapshot, RECOMMEND_LISTS, "similar_lists")
+            if (request.list_id is not None) == bool(request.all_lists):
+                raise ListrecError("pass either `list_id` or `all_lists=True`")
+            return find_similar(snapshot, request, request.list_id)
+        case SimilarItemsRequest():
+            if snapshot.catalog.task.target != "item":
+                raise UnsupportedError(
+                    "`similar_items` needs a run of a task on items, such as recommend_items"
+                )
+            if request.item_id is None:
+                raise ListrecError("`item_id` must be one id or a collection of ids, got None")
+            return find_similar(snapshot, request, request.item_id)
+        case ListsForItemRequest():
+            _check_task(snapshot, RECOMMEND_LISTS, "lists_for_item")
+            return _find_lists_for_item(snapshot, request)
+        case SearchRequest():
+            _check_task(snapshot, RECOMMEND_LISTS, "search_lists")
+            return search.search_lists(snapshot, request)
+    raise ListrecError(f"`request` must be a request such as `listrec.Request`, got {request!r:.80}")
+
+
+def _rank_users(snapshot: Snapshot, request: Request) -> tuple[Snapshot, EncodedRequest, RankingResult]:
+    """The returned snapshot has the model that ranked, which includes the term of `text`."""
+    encoded = snapshot.encode_request(request)
+    if request.text is not None:
+        snapshot = search.add_title_term(snapshot, encoded, request.text)
+    return snapshot, encoded, rank_request(snapshot, encoded, request, request.variety)
 
 
 def _find_lists_for_item(snapshot: Snapshot, request: ListsForItemRequest) -> ResultTable:
-    fields = dict(vars(request))
-    item_id = request_ids.parse_id(fields.pop("item_id"), "item_id")
-    item_index = snapshot.catalog.items.find_index(item_id)
-    if item_index is None or snapshot.context.is_private_item[item_index]:
+    item_id, catalog = request_ids.parse_id(request.item_id, "item_id"), snapshot.catalog
+    if (item_index := catalog.items.find_index(item_id)) is not None:
+        lists = csr.get_row(snapshot.model.data.item_lists, item_index)[0]
+        is_known = not snapshot.context.is_private_item[item_index]
+    else:
+        list_ids = [key for key, item_ids in snapshot.unknown_items.by_list.items() if item_id in item_ids]
+        lists = np.array(request_ids.find_indices(catalog.lists, list_ids)[0], int)
+        is_known = (
+            bool(snapshot.context.candidate_mask[lists].any())
+            and item_id not in snapshot.unknown_items.hidden
+        )
+    if not is_known:
         raise ListrecError(f"unknown item {item_id!r}")  # It does not reveal that a private one exists.
-    encoded = snapshot.encode_request(Request(items=item_id, **fields))
-    containing_lists, _ = csr.get_row(snapshot.model.data.item_lists, item_index)
-    contains_item = np.isin(np.arange(len(snapshot.catalog.lists)), containing_lists)
+    history_request = copy_filters(
+        request,
+        users=None if request.user is None else request_ids.parse_id(request.user, "user"),
+        items=None if item_index is None else item_id,
+        fallback=True,
+        popularity_weight=request.popularity_weight,
+    )
+    encoded = snapshot.encode_request(history_request)
+    contains_item = np.isin(np.arange(len(catalog.lists)), lists)
     mask = encoded.mask._replace(candidate_mask=encoded.mask.candidate_mask & contains_item)
-    result = rank_request(snapshot, encoded._replace(mask=mask), request.k)
-    return results.build_list_table(snapshot.catalog, result.ranking)
+    result = rank_request(snapshot, encoded._replace(mask=mask), request)
+    return results.build_list_table(catalog, result.ranking, request.offset)

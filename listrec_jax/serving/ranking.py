@@ -15,11 +15,13 @@ from listrec_jax.data.tasks import Task
 from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.models import operations
 from listrec_jax.models.base import Model
-from listrec_jax.retrieval.caps import rank_with_caps
+from listrec_jax.retrieval.caps import Ranker, rank_with_caps
+from listrec_jax.retrieval.distinct import rank_distinct
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Ranking
 from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.fallback import rank_with_fallback
+from listrec_jax.serving.request import ResultFilter
 from listrec_jax.serving.snapshot import Snapshot
 
 _BYTES_PER_RESULT = 100
@@ -28,8 +30,9 @@ _BYTES_PER_RESULT = 100
 class RankingResult(NamedTuple):
     ranking: Ranking
     pool: Ranking  # The model's own ranking, before any reranking.
-    pool_columns: np.ndarray | None  # [n, k] each result's column in `pool`, if it was reranked
+    pool_columns: np.ndarray  # [n, k] each result's column in `pool`
     is_personalized: np.ndarray  # [n] False where the popularity fallback ranked
+    is_reranked: bool = False
 
 
 class UserResults(NamedTuple):
@@ -51,10 +54,7 @@ def iter_user_results(histories: Histories, result: RankingResult) -> Iterator[U
     """Yields the results of each user who has any."""
     result_counts = np.count_nonzero(result.ranking.lists != PADDING_INDEX, axis=1)
     for row in np.flatnonzero(result_counts).tolist():
-        if result.pool_columns is None:
-            columns = np.arange(result_counts[row])
-        else:
-            columns = result.pool_columns[row, : result_counts[row]]
+        columns = result.pool_columns[row, : result_counts[row]]
         history, pool_prefix = (
             histories.take_rows(np.array([row])),
             result.pool.lists[row, : columns.max() + 1],
@@ -62,8 +62,10 @@ def iter_user_results(histories: Histories, result: RankingResult) -> Iterator[U
         yield UserResults(row, history, bool(result.is_personalized[row]), pool_prefix, columns)
 
 
-def rank_request(snapshot: Snapshot, request: EncodedRequest, k: int, variety: float = 0.0) -> RankingResult:
-    """Returns the best `k` lists for each user of `request`, reranked if `variety` is above 0."""
+def rank_request(
+    snapshot: Snapshot, request: EncodedRequest, page: ResultFilter, variety: float = 0.0
+) -> RankingResult:
+    """Returns the `page` of each user of `request`, reranked if `variety` is above 0."""
     model, histories = snapshot.model, request.histories
     scores_each_list = operations.scores_each_list(model)
     if not (isinstance(variety, numbers.Real) and 0 <= variety <= 1):
@@ -81,27 +83,47 @@ def rank_request(snapshot: Snapshot, request: EncodedRequest, k: int, variety: f
     def rank_rows(rows: np.ndarray, mask: Mask, depth: int) -> Ranking:
         return rank_with_fallback(model, snapshot.prepared_state, histories.take_rows(rows), mask, depth)
 
-    k = limit_result_count(model, k, len(histories))
-    pool_size = limit_result_count(model, reranking.get_pool_size(k), len(histories)) if variety else k
+    end = count_ranks(model, page, len(histories))
+    pool_size = min(reranking.get_pool_size(end), model.data.list_count) if variety else end
     # Caps apply to the pool, so every subset that reranking selects keeps them.
-    pool = rank_with_caps(rank_rows, request.mask, request.caps, pool_size, scores_each_list=scores_each_list)
+    pool = rank_with_filters(rank_rows, request.mask, request, pool_size, scores_each_list=scores_each_list)
     if not variety:
-        return RankingResult(pool, pool, None, is_personalized)
+        columns = np.broadcast_to(np.arange(end), pool.lists.shape)[:, page.offset :]
+        return RankingResult(pool.skip_ranks(page.offset), pool, columns, is_personalized)
 
-    columns, gains = reranking.rerank_for_variety(
-        pool, model.data.list_items, histories.lists, k, variety=variety
-    )
+    reranked = reranking.rerank_in_stages(pool, model.data.list_items, histories.lists, end, variety=variety)
+    columns, gains = reranked.skip_ranks(page.offset)
     lists = np.where(columns == PADDING_INDEX, PADDING_INDEX, np.take_along_axis(pool.lists, columns, axis=1))
-    return RankingResult(Ranking(lists, gains), pool, columns, is_personalized)
+    return RankingResult(Ranking(lists, gains), pool, columns, is_personalized, is_reranked=True)
 
 
-def limit_result_count(model: Model, k: int, user_count: int) -> int:
-    """Validates `k` and returns it, limited to the number of lists."""
-    if not isinstance(k, numbers.Integral) or k < 1:
-        raise ListrecError(f"`k` must be an integer of at least 1, got {k!r}")
-    k = min(int(k), model.data.list_count)
-    check_memory(_BYTES_PER_RESULT * user_count * k, f"{k:,} results for each of {user_count:,} queries")
-    return k
+def rank_with_filters(
+    rank: Ranker, mask: Mask, request: EncodedRequest, k: int, *, scores_each_list: bool = True
+) -> Ranking:
+    """Returns the top `k` of `rank` that keep the caps of `request`, without its near-duplicates."""
+
+    def rank_capped(rows: np.ndarray, rows_mask: Mask) -> Ranking:
+        return rank_with_caps(
+            lambda subset, *arguments: rank(rows[subset], *arguments),
+            rows_mask,
+            request.caps,
+            k,
+            scores_each_list=scores_each_list,
+        )
+
+    return rank_distinct(rank_capped, mask, request.duplicates, k)
+
+
+def count_ranks(model: Model, page: ResultFilter, query_count: int) -> int:
+    """Validates `k` and `offset`, and returns their sum, limited to the number of lists."""
+    for name, value, minimum in (("k", page.k, 1), ("offset", page.offset, 0)):
+        if not isinstance(value, numbers.Integral) or value < minimum:
+            raise ListrecError(f"`{name}` must be an integer of at least {minimum}, got {value!r}")
+    count = min(int(page.k) + int(page.offset), model.data.list_count)
+    check_memory(
+        _BYTES_PER_RESULT * query_count * count, f"{count:,} results for each of {query_count:,} queries"
+    )
+    return count
 
 
 def _log_unused_histories(

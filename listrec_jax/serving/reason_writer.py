@@ -1,28 +1,23 @@
 """Gives each result the reason for its largest cause, after checking the sentence against the data."""
 
 import functools
-import math
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data.interactions import UNKNOWN_USER_INDEX
 from listrec_jax.models import abilities, operations
 from listrec_jax.models.explanations import POPULARITY_TERM
 from listrec_jax.serving import reason_text
-from listrec_jax.serving.causes import Cause, CauseRanker
+from listrec_jax.serving.causes import MAX_REASON_IDS, Cause, CauseRanker
+from listrec_jax.serving.evidence import Evidence, compare_rows, find_members, intersect_sorted
 from listrec_jax.serving.ranking import UserResults
 from listrec_jax.serving.reason_text import ItemOrigin, Reason
 from listrec_jax.serving.redaction import REDACTED_TERM, Redactor
 from listrec_jax.serving.snapshot import Snapshot
 
-MAX_REASON_IDS = 3
-MIN_SHARED_FOLLOWERS = 2  # Other than the user. Fewer would describe one person.
-
 
 class ReasonWriter:
-    """Describes the results of one user. A `describe` method returns None if its sentence would be false."""
+    """Describes the results of one user. A `describe` method returns None if it has no evidence."""
 
     def __init__(
         self, snapshot: Snapshot, results: UserResults, user_id: str, is_popular: np.ndarray
@@ -32,6 +27,7 @@ class ReasonWriter:
         self._user_id = user_id
         self._is_popular = is_popular
         self._redactor = Redactor(snapshot, results.history)
+        self._evidence = Evidence(snapshot, results.history)
 
     def write_reasons(self, reference_lists: np.ndarray) -> list[Reason]:
         results = self._results
@@ -51,7 +47,7 @@ class ReasonWriter:
     def _describe_cause(self, cause: Cause, list_index: int) -> Reason | None:
         if cause.indices is not None:
             describe_sources = self.describe_items if cause.kind == "item" else self.describe_lists
-            return describe_sources(cause.indices[:MAX_REASON_IDS], list_index)
+            return describe_sources(cause.indices, list_index)
         if cause.kind == POPULARITY_TERM:
             return self._describe_popularity(list_index)
         if cause.kind == REDACTED_TERM:
@@ -64,8 +60,10 @@ class ReasonWriter:
         """Describes a result that no term raised. A set is filled first by overlap with the history."""
         if not operations.scores_each_list(self._model):
             shared_items = self._find_shared_items(list_index)
-            if len(shared_items):
-                return self.describe_items(shared_items[:MAX_REASON_IDS], list_index)
+            if len(shared_items) and (
+                reason := self.describe_items(shared_items[:MAX_REASON_IDS], list_index)
+            ):
+                return reason
         tie_reason = None
         if isinstance(self._model, abilities.ExplainsTies):
             tie_reason = reason_text.describe_term(self._model.get_tie_reason(self._snapshot.prepared_state))
@@ -89,19 +87,24 @@ class ReasonWriter:
         return "owned or followed" if is_owner else "followed"
 
     def _find_shared_items(self, list_index: int) -> np.ndarray:
-        return _intersect_sorted(self._public_items, csr.get_row(self._data.item_positions, list_index)[0])
+        return intersect_sorted(self._public_items, csr.get_row(self._data.item_positions, list_index)[0])
 
-    def describe_items(self, causes: np.ndarray, list_index: int) -> Reason:
+    def describe_items(self, causes: np.ndarray, list_index: int) -> Reason | None:
         """Names the first of `causes`, and the others for which the same sentence is true."""
         shared_items, liked_items = self._find_shared_items(list_index), self._history.items.indices
-        is_shared = _find_members(causes, shared_items)
-        is_liked = _find_members(causes, liked_items)
+        is_shared = find_members(causes, shared_items)
+        is_liked = find_members(causes, liked_items)
         origin: ItemOrigin = "liked" if is_liked[0] else self._derived_origin
         named_items = causes[(is_liked == is_liked[0]) & (is_shared == is_shared[0])].tolist()
         vocabulary = self._snapshot.catalog.items
         if not is_shared[0]:
-            return reason_text.describe_related_items(vocabulary, named_items, origin)
-        count = int(np.count_nonzero(_find_members(shared_items, liked_items) == is_liked[0]))
+            is_related = self._evidence.relates_item_to_list(named_items[0], list_index)
+            return (
+                reason_text.describe_related_items(vocabulary, named_items[:1], origin)
+                if is_related
+                else None
+            )
+        count = int(np.count_nonzero(find_members(shared_items, liked_items) == is_liked[0]))
         return reason_text.describe_shared_items(vocabulary, named_items, count, origin)
 
     def describe_lists(self, causes: np.ndarray, list_index: int) -> Reason | None:
@@ -110,35 +113,11 @@ class ReasonWriter:
         if not named_lists:
             return None
         vocabulary = self._snapshot.catalog.lists
-        follower_cosine = self.compare_followers(list_index, named_lists[0])
-        items, item_cosine = _compare_rows(self._data.item_positions, list_index, named_lists[0])
+        follower_cosine = self._evidence.compare_followers(list_index, named_lists[0])
+        items, item_cosine = compare_rows(self._data.item_positions, list_index, named_lists[0])
         if follower_cosine and (follower_cosine >= item_cosine or "items" not in self._model.reads):
             return reason_text.describe_shared_followers(vocabulary, named_lists)
         if len(items):
             return reason_text.describe_overlap(vocabulary, named_lists, len(items))
-        return reason_text.describe_related_lists(vocabulary, named_lists)
-
-    def compare_followers(self, first_list: int, second_list: int) -> float:
-        """Returns the cosine of two lists' followers, or 0 if too few other users follow both."""
-        followers, cosine = _compare_rows(self._data.list_followers, first_list, second_list)
-        (user_index,) = self._history.get_user_indices(unknown=UNKNOWN_USER_INDEX)
-        return cosine if np.count_nonzero(followers != user_index) >= MIN_SHARED_FOLLOWERS else 0.0
-
-
-def _find_members(values: np.ndarray, sorted_set: np.ndarray) -> np.ndarray:
-    """Returns `np.isin(values, sorted_set)`, in a fraction of its time for short arrays."""
-    if not len(sorted_set):
-        return np.zeros(len(values), bool)
-    return sorted_set.take(sorted_set.searchsorted(values), mode="clip") == values
-
-
-def _intersect_sorted(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    shorter, longer = sorted((first, second), key=len)
-    return shorter[_find_members(shorter, longer)]
-
-
-def _compare_rows(matrix: csr_array, first_row: int, second_row: int) -> tuple[np.ndarray, float]:
-    """Returns the columns that two rows share, and the cosine of the rows taken as ones."""
-    first, second = csr.get_row(matrix, first_row)[0], csr.get_row(matrix, second_row)[0]
-    shared = _intersect_sorted(first, second)
-    return shared, len(shared) / math.sqrt(max(len(first) * len(second), 1))
+        is_related = self._evidence.share_words(named_lists[0], list_index)
+        return reason_text.describe_related_lists(vocabulary, named_lists[:1]) if is_related else None

@@ -3,6 +3,7 @@
 import copy
 import os
 import threading
+import time
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +15,9 @@ from listrec_jax._internal.logs import logger
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.models.blend import split_members
-from listrec_jax.serving import edit_arguments
+from listrec_jax.serving import edit_arguments, event_arguments
 from listrec_jax.serving.edit_arguments import FieldValues
+from listrec_jax.serving.event_arguments import EventsLike
 from listrec_jax.serving.log_follower import LogFollower, Trial
 from listrec_jax.serving.predictions import PairsLike
 from listrec_jax.serving.queries import Queries
@@ -68,6 +70,11 @@ class Recommender(Queries):
     def version(self) -> int | None:
         """The number of the loaded model in a live directory, or None for a run directory."""
         return self._follower.version.number or None
+
+    @property
+    def exported_at(self) -> float | None:
+        """When the loaded model's tables were exported, in seconds since 1970. Earlier formats have None."""
+        return min(self._follower.version.export.times_ns.values()) / 1e9 or None
 
     @property
     def users(self) -> list[str]:
@@ -168,6 +175,34 @@ class Recommender(Queries):
             entries = [entry for subject in subjects for entry in state[subject].make_restorations(subject)]
             self._commit_trial(self._follower.try_entries(entries))
 
+    def record_events(self, events: EventsLike) -> None:
+        """Stores what users have done. It shapes their next request, in every process, and a new user's too.
+
+        Either all events are stored or, after an error, none. Repeating a call changes nothing.
+
+        Args:
+            events: Each has `user_id`, `kind`, `list_id` or `item_id`, and optionally `timestamp`. The kinds
+                are follow, unfollow, consume, unconsume and dislike.
+        """
+        with self._edit_lock:
+            entries = event_arguments.parse_events(self._get_snapshot(), self._follower.erasures, events)
+            self._open_log().append_entries(entries)
+
+    def erase_users(self, users: Ids) -> None:
+        """Makes `users` unknown in every model of the directory, and removes their events and lists' edits.
+
+        Their lists stay as the tables have them, without an owner. The next `publish` removes the users from
+        the files of the models.
+        """
+        with self._edit_lock:
+            snapshot, follower = self._get_snapshot(), self._follower
+            user_ids = event_arguments.parse_erased_users(snapshot, users)
+            with follower.lock:
+                owned_ids = event_arguments.find_owned_lists(snapshot, follower.state, user_ids)
+            markers = event_arguments.make_erasure_markers(snapshot, user_ids, owned_ids)
+            self._open_log().erase_entries(markers, user_ids)
+            self._get_snapshot()
+
     def reload(self) -> bool:
         """Switches to the current model of a live directory, and returns whether that is another one.
 
@@ -220,18 +255,23 @@ class Recommender(Queries):
         entries: list[Entry] = []
         for subject, values in values_by_subject.items():
             entries += state[subject].make_edits(subject, values, source)
+        if persist:
+            owner_ids = {
+                values[Field.OWNER] for values in values_by_subject.values() if Field.OWNER in values
+            }
+            entries += self._follower.erasures.list_returns(owner_ids, time.time_ns())
         return self._follower.try_entries(entries)
 
     def _commit_trial(self, trial: Trial) -> None:
         if any(entry.source == Source.EDIT for entry in trial.entries):
-            directory = self._follower.store.directory
-            if self.version is None and not (directory / run_directory.HEADER_FILENAME).exists():
-                raise LogError(
-                    f"cannot store the edit: {directory} is not a run directory; "
-                    "pass `persist=False` to apply it to this object only"
-                )
-            live_directory.open_log(directory)
+            self._open_log("; pass `persist=False` to apply it to this object only")
         self._follower.commit_trial(trial)
+
+    def _open_log(self, hint: str = "") -> LogStore:
+        directory = self._follower.store.directory
+        if self.version is None and not (directory / run_directory.HEADER_FILENAME).exists():
+            raise LogError(f"cannot store the edit: {directory} is not a run directory{hint}")
+        return live_directory.open_log(directory)
 
     def _create_locks(self) -> None:
         self._edit_lock = threading.Lock()  # Requests do not take it.

@@ -45,6 +45,8 @@ class ResultFilter:
     """The fields that every request has."""
 
     k: int = _declare_field(10, "The maximum number of results for each query.")
+    offset: int = _declare_field(0, "The number of results to skip, for a later page.")
+    distinct: bool = _declare_field(True, "Whether to leave out lists with nearly the same items as another.")
     allow: PerUserIds = _declare_field(
         None, "The only lists to return. A user without a key is not restricted."
     )
@@ -81,6 +83,7 @@ class Request(_ScoredRequest):
         None, "Items to append to the history. A user with a key may be unknown."
     )
     lists: PerUserIds = _declare_field(None, "Followed lists to append likewise, or the lists to complete.")
+    text: str | None = _declare_field(None, "In complete_lists, the title of the list to complete.")
     include_seen: bool = _declare_field(
         False, "Whether to include followed lists, but not owned or disliked ones."
     )
@@ -113,6 +116,31 @@ class ListsForItemRequest(_ScoredRequest):
 
     item_id: Id = dataclasses.field(
         kw_only=False, metadata={"description": "The item that the lists must contain."}
+    )
+    user: Id | None = _declare_field(None, "The user who sees the page. They may be unknown.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SimilarItemsRequest(ResultFilter):
+    """The arguments of `Recommender.similar_items`."""
+
+    item_id: Ids = dataclasses.field(
+        kw_only=False, metadata={"description": "One or many items that may be recommended."}
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchRequest(ResultFilter):
+    """The arguments of `Recommender.search_lists`."""
+
+    text: str = dataclasses.field(kw_only=False, metadata={"description": "The words to search for."})
+    user: Id | None = _declare_field(None, "The user to personalize for. They may be unknown.")
+
+
+def copy_filters(source: ResultFilter, **fields: Any) -> Request:
+    """Returns a request with the fields that every request has from `source`, and `fields`."""
+    return Request(
+        **{field.name: getattr(source, field.name) for field in dataclasses.fields(ResultFilter)}, **fields
     )
 
 

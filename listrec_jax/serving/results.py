@@ -24,6 +24,7 @@ class ResultTable(NamedTuple):
 
     columns: dict[str, Column]
     attrs: dict[Hashable, dict[str, int]]
+    version: int | None = None  # Of the model that answered, in a live directory.
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame) -> Self:
@@ -43,7 +44,7 @@ class ResultTable(NamedTuple):
 
 
 def build_list_table(
-    catalog: Catalog, ranking: Ranking, query_lists: np.ndarray | None = None
+    catalog: Catalog, ranking: Ranking, offset: int, query_lists: np.ndarray | None = None
 ) -> ResultTable:
     """Returns the columns rank, list_id, score and, if the lists have titles, title.
 
@@ -52,19 +53,23 @@ def build_list_table(
     columns: dict[str, Column] = {}
     if query_lists is not None:
         rows, _ = np.nonzero(ranking.lists != PADDING_INDEX)
-        columns["query_list_id"] = catalog.lists.ids.take(query_lists[rows])
-    return ResultTable(columns | _build_list_columns(catalog, ranking), {})
+        columns[f"query_{catalog.task.target_column}"] = catalog.lists.ids.take(query_lists[rows])
+    return ResultTable(columns | _build_list_columns(catalog, ranking, offset), {})
 
 
 def build_user_table(
-    catalog: Catalog, request: EncodedRequest, result: RankingResult, reasons: list[Reason] | None
+    catalog: Catalog,
+    request: EncodedRequest,
+    result: RankingResult,
+    offset: int,
+    reasons: list[Reason] | None,
 ) -> ResultTable:
     """Returns the result of `Recommender.recommend`. `reasons` has one element per row."""
     rows, positions = np.nonzero(result.ranking.lists != PADDING_INDEX)
     columns: dict[str, Column] = {catalog.task.query_column: request.user_ids.take(rows)}
-    columns |= _build_list_columns(catalog, result.ranking)
+    columns |= _build_list_columns(catalog, result.ranking, offset)
     columns["source"] = _SOURCES.take(result.is_personalized[rows].view(np.int8))
-    if result.pool_columns is not None:
+    if result.is_reranked:
         columns["model_score"] = result.pool.scores[rows, result.pool_columns[rows, positions]]
     if reasons is not None:
         columns["reason"] = pa.array([reason.reason for reason in reasons], pa.large_string())
@@ -73,11 +78,11 @@ def build_user_table(
     return ResultTable(columns, {"skipped": request.skipped_counts})
 
 
-def _build_list_columns(catalog: Catalog, ranking: Ranking) -> dict[str, Column]:
+def _build_list_columns(catalog: Catalog, ranking: Ranking, offset: int) -> dict[str, Column]:
     is_result = ranking.lists != PADDING_INDEX
     list_indices = ranking.lists[is_result]
     columns: dict[str, Column] = {
-        "rank": np.nonzero(is_result)[1] + 1,
+        "rank": np.nonzero(is_result)[1] + 1 + min(offset, len(catalog.lists)),
         catalog.task.target_column: catalog.lists.ids.take(list_indices),
         "score": ranking.scores[is_result],
     }

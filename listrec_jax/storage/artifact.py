@@ -118,8 +118,9 @@ def _decode_catalog(tree: dict[str, PyTree], task_name: str) -> Catalog:
     )
 
 
-def _encode_vocabulary(vocabulary: Vocabulary) -> dict[str, dict[str, np.ndarray]]:
-    return {"ids": encode_strings(vocabulary.ids), "titles": encode_strings(vocabulary.titles)}
+def _encode_vocabulary(vocabulary: Vocabulary) -> dict[str, PyTree]:
+    aliases = {"aliases": vocabulary.aliases} if vocabulary.aliases else {}
+    return {"ids": encode_strings(vocabulary.ids), "titles": encode_strings(vocabulary.titles), **aliases}
 
 
 def _decode_vocabulary(arrays: dict[str, PyTree]) -> Vocabulary:

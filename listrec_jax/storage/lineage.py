@@ -40,5 +40,10 @@ def hash_indices(vocabulary: Vocabulary, indices: np.ndarray) -> np.ndarray:
 
 def hash_pairs(users: Vocabulary, targets: Vocabulary, pairs: csr_array) -> np.ndarray:
     """Returns the hash of each entry of `pairs` [users, targets]."""
-    user_hashes = hash_indices(users, csr.get_entry_rows(pairs))
-    return user_hashes * _USER_HASH_MULTIPLIER + hash_indices(targets, pairs.indices)
+    return combine_hashes(
+        hash_indices(users, csr.get_entry_rows(pairs)), hash_indices(targets, pairs.indices)
+    )
+
+
+def combine_hashes(user_hashes: np.ndarray, target_hashes: np.ndarray) -> np.ndarray:
+    return user_hashes * _USER_HASH_MULTIPLIER + target_hashes

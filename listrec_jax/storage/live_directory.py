@@ -1,7 +1,7 @@
 """The live directory: copies of published runs, a pointer to the current one, and the edits to all of them.
 
     live.json         the retained versions, the current one first; replacing this file is the switch
-    versions/000007/  a copy of a run, which is never modified
+    versions/000007/  a copy of a run, which is replaced only to remove erased users
     edits.sqlite      see `log`
 
 Readers take no lock. Publishers hold `.lock`, and remove a copy only after live.json has ceased to name it.
@@ -20,11 +20,12 @@ import filelock
 from listrec_jax._internal.logs import logger
 from listrec_jax._internal.paths import SYSTEM_ENTRY_NAMES
 from listrec_jax.errors import ListrecError
-from listrec_jax.storage import atomic, files, run_directory
+from listrec_jax.storage import atomic, files, run_directory, scrubbing
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.finished_run import FinishedRun
 from listrec_jax.storage.log import reconciliation
 from listrec_jax.storage.log.entries import Entry, Field, LogState, ModelVersion
+from listrec_jax.storage.log.erasures import Erasures, Marker
 from listrec_jax.storage.log_store import LOG_FILENAME, LogStore
 from listrec_jax.storage.output_directory import list_visible_entries
 from listrec_jax.storage.run_directory import RunDirectory, load_finished_artifact
@@ -136,7 +137,7 @@ class Publisher:
         return reconciliation.reconcile_tables(self.read_entries(), source.entries, previous, tables)
 
     def record_restrictions(self, source: SourceRun) -> None:
-        """Stores what a run makes private or withdraws, which holds even if the run is then rejected."""
+        """Stores what a run makes private, withdraws or erases. That holds even if the run is rejected."""
         state = LogState.from_entries(source.entries)
         entries = [
             entry
@@ -145,7 +146,10 @@ class Publisher:
             and entry.field != Field.DELETED
             and state[entry.subject].is_restricted(entry.field)
         ]
-        self.append_entries([*entries, *reconciliation.list_private_entries(source.run.get_tables(0))])
+        markers = [entry for entry in source.entries if entry.field == Marker.ERASED]
+        self.append_entries(
+            [*entries, *markers, *reconciliation.list_private_entries(source.run.get_tables(0))]
+        )
 
     def publish_run(self, source: SourceRun, new_entries: Sequence[Entry]) -> int:
         """Copies and verifies a run, makes it current, and returns its version.
@@ -156,19 +160,43 @@ class Publisher:
         version, current_version = self.pointer.last_version + 1, next(iter(self.pointer.versions), 0)
         try:
             self._prepare_log()
-            _copy_run(source.run.directory.path, self.live.get_run_path(version))
-            self.live.log.remove_entries(
-                reconciliation.list_abandoned_markers(self.read_entries(), current_version)
+            entries = self.read_entries()
+            _copy_run(
+                source.run.directory.path, self.live.get_run_path(version), Erasures([*entries, *new_entries])
             )
+            self.live.log.remove_entries(reconciliation.list_abandoned_markers(entries, current_version))
             self.append_entries(new_entries)
             self._write_pointer(Pointer([version, *self.pointer.versions][:RETAINED_VERSION_COUNT], version))
         finally:
             self.remove_unused_copies()
         try:
-            self._compact_log()
+            entries = self.read_entries()
+            self._compact_log(entries)
+            for earlier_version in self.pointer.versions[1:]:
+                self._scrub_version(earlier_version, Erasures(entries))
         except ListrecError as error:  # The switch has happened, and the next publication repeats this.
             logger.warning("%s", error)
         return version
+
+    def has_erased_users(self, run: FinishedRun) -> bool:
+        return bool(scrubbing.find_erased_users(run.artifact, Erasures(self.read_entries())))
+
+    def _scrub_version(self, version: int, erasures: Erasures) -> None:
+        """Replaces an earlier version that has erased users. If that fails, the version is dropped."""
+        path, pointer = self.live.get_run_path(version), self.pointer
+        with contextlib.suppress(ListrecError):  # Copying a damaged version raises below.
+            if not (erasures.markers and scrubbing.find_erased_users(load_finished_artifact(path), erasures)):
+                return
+        self._write_pointer(
+            pointer._replace(versions=[other for other in pointer.versions if other != version])
+        )
+        try:
+            _copy_run(path.rename(self.live.get_run_path(0)), path, erasures)
+            self._write_pointer(pointer)
+        except (ListrecError, OSError) as error:
+            logger.warning("dropped version %d, which may hold erased users: %s", version, error)
+        finally:
+            self.remove_unused_copies()
 
     def roll_back(self) -> int:
         """Verifies the previous version, makes it current, and returns it. The current one is removed."""
@@ -199,6 +227,12 @@ class Publisher:
             if path.name.isdecimal() and path not in used_paths:
                 atomic.remove_path(path)
 
+    def copy_entries(self, entries: Sequence[Entry]) -> None:
+        """Appends the entries of another log, and removes what their markers make void."""
+        erasures = Erasures([*(stored_entries := self.read_entries()), *entries])
+        self.append_entries(erasures.remove_void_entries(entries))
+        self.live.log.remove_entries(list(filter(erasures.is_void, stored_entries)))
+
     def append_entries(self, entries: Sequence[Entry]) -> None:
         self._prepare_log()
         self.live.log.append_entries(entries)
@@ -210,12 +244,12 @@ class Publisher:
             self.live.log.create_if_missing()
         self.live.log.check_exists()
 
-    def _compact_log(self) -> None:
+    def _compact_log(self, entries: Sequence[Entry]) -> None:
         versions = [
             ModelVersion(version, RunDirectory(self.live.get_run_path(version)).read_header().export)
             for version in self.pointer.versions
         ]
-        self.live.log.remove_entries(reconciliation.list_obsolete_entries(self.read_entries(), versions))
+        self.live.log.remove_entries(reconciliation.list_obsolete_entries(entries, versions))
 
     def _write_pointer(self, pointer: Pointer) -> None:
         files.write_json(self.live.path / POINTER_FILENAME, {"format": FORMAT_VERSION} | pointer._asdict())
@@ -255,14 +289,16 @@ def check_not_published_copy(path: Path) -> None:
         raise ListrecError(f"{path} is part of the live directory {parent.parent}; open that instead")
 
 
-def _copy_run(source: Path, target: Path) -> None:
-    """Copies a run atomically, and verifies the copy."""
+def _copy_run(source: Path, target: Path, erasures: Erasures) -> None:
+    """Copies a run atomically, without its erased users, and verifies the copy."""
     entries = [path for path in source.iterdir() if not any(map(path.match, _UNCOPIED_PATTERNS))]
     with atomic.write_atomically(target, is_directory=True) as temporary:
         _copy_entries(source, entries, temporary)
         try:
             RunDirectory(temporary).read_config()
-            FinishedRun.load(temporary)
+            run = FinishedRun.load(temporary)
+            if (scrubbed := scrubbing.scrub_run(run, erasures)) is not run:
+                scrubbing.overwrite_run(RunDirectory(temporary), scrubbed)
         except ListrecError as error:
             raise ListrecError(str(error).replace(str(temporary), str(source))) from error
 

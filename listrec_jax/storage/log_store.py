@@ -22,6 +22,7 @@ from listrec_jax.errors import ListrecError
 from listrec_jax.storage.atomic import write_atomically
 from listrec_jax.storage.log import schema
 from listrec_jax.storage.log.entries import Entry
+from listrec_jax.storage.log.erasures import Erasures
 from listrec_jax.storage.migrations import format_2_edits
 
 LOG_FILENAME = "edits.sqlite"
@@ -126,6 +127,20 @@ class LogStore:
         if entries:
             with self._open_writer() as connection:
                 schema.delete_entries(connection, entries)
+            self._rewrite_file()
+
+    def erase_entries(self, markers: Sequence[Entry], user_ids: Sequence[str]) -> None:
+        """Stores `markers` and, in the same transaction, removes the entries that they make void."""
+        with self._open_writer() as connection:
+            schema.insert_entries(connection, markers)
+            entries = schema.select_erasable_entries(connection, user_ids)
+            schema.delete_entries(connection, filter(Erasures(entries).is_void, entries))
+        self._rewrite_file()
+
+    def _rewrite_file(self) -> None:
+        """Even with `secure_delete`, a page can keep an old copy of a row that has moved."""
+        with self._report_errors("store"), _connection_lock, _get_engine(self.path).connect() as connection:
+            connection.exec_driver_sql("VACUUM")
 
     @contextlib.contextmanager
     def _open_writer(self) -> Iterator[sa.Connection]:

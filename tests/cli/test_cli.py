@@ -231,3 +231,20 @@ def test_version_flag_prints_installed_version(cli, capsys, monkeypatch):
 def test_every_documented_config_is_built_in():
     assert set(support.CONFIGS) <= set(list_config_names())
     assert [listrec.load_config(name).label for name in support.CONFIGS] == support.CONFIGS
+
+
+def test_every_flag_of_serve_has_an_environment_variable(cli, monkeypatch):
+    values = {"workdir": "live", "host": "::1", "port": 1, "workers": 2, "keep_alive": 3}
+    for name, value in (values | {"plugin": "a.py:b.py"}).items():
+        monkeypatch.setenv(f"LISTREC_{name.upper()}", str(value))
+    calls = []
+    monkeypatch.setattr(
+        listrec,
+        "serve",
+        lambda workdir, **options: calls.append({"workdir": workdir, **options}),
+        raising=False,
+    )
+    assert cli("serve", "--port=9")[0] == 0
+    assert list(calls[0].pop("plugins")) == ["a.py", "b.py"] and calls == [values | {"port": 9}]
+    monkeypatch.setenv("LISTREC_PORT", "tcp://host")
+    assert "invalid int value" in cli("serve")[2]

@@ -191,6 +191,10 @@ class LightGcn(EmbeddingModel[LightGcnConfig]):
         edge_weights = compute_edge_weights(self.list_degrees[followed])
         return [VectorTerm("list", followed, edge_weights * state.list_messages[followed])]
 
+    def erase_users(self, state: LightGcnState, is_erased: np.ndarray) -> LightGcnState:
+        is_kept = ~np.pad(is_erased, (0, self.data.list_count))
+        return LightGcnState(np.where(is_kept[:, None], state.node_embeddings, np.float32(0)))
+
     def transfer_state(self, key: Key, previous: PreviousState) -> LightGcnState:
         def split_nodes(state: LightGcnState, user_count: int) -> dict[str, np.ndarray]:
             users, lists = np.split(np.asarray(state.node_embeddings), [user_count])

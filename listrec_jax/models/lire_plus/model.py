@@ -216,6 +216,10 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         params = dataclasses.replace(state.params, list_embeddings=list_embeddings)
         return dataclasses.replace(state, params=params, features=edited_features)
 
+    def erase_users(self, state: LirePlusState, is_erased: np.ndarray) -> LirePlusState:
+        """It learns nothing for a single user."""
+        return state
+
     def adapt_to_update(self, previous: PreviousState, new_fraction: float) -> Self:
         step_scale = get_step_scale(new_fraction)
         # Everything about a new list is new, so its row takes the full step.

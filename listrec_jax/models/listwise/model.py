@@ -153,6 +153,10 @@ class ListwiseModel(ConfiguredModel[ListwiseConfig]):
         """The scorer extends the tables, since finding them takes JAX."""
         return state
 
+    def erase_users(self, state: ListwiseState, is_erased: np.ndarray) -> ListwiseState:
+        """It learns nothing for a single user."""
+        return state
+
     def adapt_to_update(self, previous: PreviousState, new_fraction: float) -> Self:
         step_size = self.config.step_size * get_step_scale(new_fraction)
         return dataclasses.replace(self, config=dataclasses.replace(self.config, step_size=step_size))

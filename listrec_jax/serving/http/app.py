@@ -1,7 +1,7 @@
 """The FastAPI application: each endpoint validates its body and calls one method of `Recommender`."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Literal
 
 import fastapi
@@ -18,13 +18,20 @@ from listrec_jax._internal.logs import logger
 from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.http import bodies, responses
-from listrec_jax.serving.http.access import AccessPolicy
+from listrec_jax.serving.http.access import EVENTS_PATH, HEALTH_PATH, AccessPolicy
 from listrec_jax.serving.http.metrics import Metrics
-from listrec_jax.serving.http.middleware import MonitoringMiddleware, TokenMiddleware
+from listrec_jax.serving.http.middleware import ACCESS_KEY, MonitoringMiddleware, TokenMiddleware
 from listrec_jax.serving.http.reloading import Reloader
 from listrec_jax.serving.http.responses import Results, make_error_response
 from listrec_jax.serving.recommender import Recommender
-from listrec_jax.serving.request import ListsForItemRequest, Request, SimilarListsRequest
+from listrec_jax.serving.request import (
+    ListsForItemRequest,
+    Request,
+    ResultFilter,
+    SearchRequest,
+    SimilarItemsRequest,
+    SimilarListsRequest,
+)
 from listrec_jax.serving.results import ResultTable
 from listrec_jax.storage.log_store import LogError
 
@@ -76,11 +83,11 @@ def create_app(
         },
         telemetry={"tracing": False, "metrics": False, "logs": False},  # Its logs can hold request data.
     )
-    _add_query_routes(app, recommender)
+    _add_query_routes(app, recommender, metrics)
     _add_edit_routes(app, recommender)
     _add_monitoring_routes(app, recommender, metrics)
     app.add_middleware(RequestBodyLimitMiddleware, bodies.MAX_BODY_BYTES)
-    app.add_middleware(TokenMiddleware, policy)
+    app.add_middleware(TokenMiddleware, policy, lambda: recommender.version)
     if policy.allowed_hosts is None:
         app.openapi()["security"] = [{"HTTPBearer": []}]  # The result is cached.
     else:
@@ -89,7 +96,7 @@ def create_app(
     return app
 
 
-def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
+def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender, metrics: Metrics) -> None:
     query_kind = TASKS[recommender.task].query  # A live directory keeps its task.
 
     @app.post("/v1/recommend", response_model=Results[responses.Recommendation])
@@ -100,7 +107,8 @@ def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
         if request.all_users or request.all_lists:
             user_count = await run_in_threadpool(lambda: len(recommender.query_ids))
         bodies.check_recommend_size(request, user_count, f"{query_kind}s")
-        return await _run_query(recommender, request, is_small=user_count == 1 and not request.variety)
+        is_small = user_count == 1 and not request.variety and request.text is None
+        return await _run_query(recommender, request, is_small=is_small, on_result=metrics.record_answers)
 
     @app.post("/v1/similar_lists", response_model=Results[responses.SimilarList])
     async def similar_lists(body: bodies.SimilarListsBody) -> fastapi.Response:
@@ -120,23 +128,42 @@ def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
         """Returns the best lists that contain an item."""
         return await _run_query(recommender, ListsForItemRequest(**body.get_arguments()), is_small=True)
 
+    @app.post("/v1/similar_items", response_model=Results[responses.SimilarItem])
+    async def similar_items(body: bodies.SimilarItemsBody) -> fastapi.Response:
+        """Returns the items most similar to each given item."""
+        request = SimilarItemsRequest(**body.get_arguments())
+        bodies.check_size(request, bodies.count_ids(request.item_id), "items")
+        return await _run_query(recommender, request, is_small=False)
+
+    @app.post("/v1/search_lists", response_model=Results[responses.ListResult])
+    async def search_lists(body: bodies.SearchBody) -> fastapi.Response:
+        """Returns the lists that match a text."""
+        return await _run_query(recommender, SearchRequest(**body.get_arguments()), is_small=False)
+
     @app.post("/v1/predict", response_model=Results[responses.Rating])
     def predict(body: bodies.PredictBody) -> fastapi.Response:
         """Returns the predicted rating of each pair."""
         columns = {name: [str(getattr(pair, name)) for pair in body.pairs] for name in ("user_id", "item_id")}
         table = ResultTable.from_frame(recommender.predict(columns))
-        return responses.make_results_response(table._replace(attrs={"skipped": table.attrs["unknown"]}))
+        return responses.make_results_response(
+            table._replace(attrs={"skipped": table.attrs["unknown"]}, version=recommender.version)
+        )
 
 
 async def _run_query(
-    recommender: Recommender, request: Request | SimilarListsRequest | ListsForItemRequest, *, is_small: bool
+    recommender: Recommender,
+    request: ResultFilter,
+    *,
+    is_small: bool,
+    on_result: Callable[[ResultTable], None] = lambda _: None,
 ) -> fastapi.Response:
     """Runs a small query on the event loop, which saves two thread switches."""
 
     def compute_response() -> fastapi.Response:
-        return responses.make_results_response(recommender.answer_request(request))
+        on_result(table := recommender.answer_request(request))
+        return responses.make_results_response(table)
 
-    if is_small and request.k <= _MAX_INLINE_K and recommender.is_warm:
+    if is_small and request.k + request.offset <= _MAX_INLINE_K and recommender.is_warm:
         return compute_response()
     return await run_in_threadpool(compute_response)
 
@@ -159,6 +186,16 @@ def _add_edit_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
         """Withdraws an item."""
         recommender.withdraw(items=item_id)
 
+    @app.post(EVENTS_PATH, **options)
+    def record_events(body: bodies.EventsBody) -> None:
+        """Stores what users have done. All events are on disk before the response is sent, or none is."""
+        recommender.record_events([event.get_arguments() for event in body.events])
+
+    @app.delete("/v1/users/{user_id:any_text}", **options)
+    def erase_user(user_id: bodies.PathId) -> None:
+        """Erases a user."""
+        recommender.erase_users(user_id)
+
     @app.delete("/v1/withdrawals/{withdrawn_id:any_text}", **options)
     def undo_withdrawal(withdrawn_id: bodies.PathId, kind: Literal["list", "item"] | None = None) -> None:
         """Undoes the withdrawal of a list or an item. `kind` defaults to what the run recommends."""
@@ -166,10 +203,12 @@ def _add_edit_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
 
 
 def _add_monitoring_routes(app: fastapi.FastAPI, recommender: Recommender, metrics: Metrics) -> None:
-    @app.get("/healthz")
-    def get_health() -> responses.Health:
-        """Succeeds if this worker can answer requests."""
+    @app.get(HEALTH_PATH, response_model_exclude_unset=True)
+    def get_health(request: fastapi.Request) -> responses.Health:
+        """Succeeds if this worker can answer requests. The status needs no token."""
         recommender.warm_up()  # Raises if the edits cannot be read.
+        if not request.scope[ACCESS_KEY]:
+            return responses.Health(status="ok")
         return responses.Health(status="ok", model=recommender.metrics["model"], version=recommender.version)
 
     @app.get("/metrics", response_class=fastapi.responses.PlainTextResponse)

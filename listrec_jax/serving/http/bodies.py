@@ -8,7 +8,14 @@ import pydantic
 
 from listrec_jax._internal.logs import logger
 from listrec_jax.errors import ListrecError
-from listrec_jax.serving.request import ListsForItemRequest, Request, ResultFilter, SimilarListsRequest
+from listrec_jax.serving.request import (
+    ListsForItemRequest,
+    Request,
+    ResultFilter,
+    SearchRequest,
+    SimilarItemsRequest,
+    SimilarListsRequest,
+)
 from listrec_jax.serving.request_ids import MAX_ID_LENGTH
 
 MAX_BODY_BYTES = 2**20
@@ -18,6 +25,8 @@ MAX_RESULT_COUNT = 10_000  # The number of queries times `k`.
 MAX_SHARED_ID_COUNT = 100_000  # The number of users times the `items` and `lists` that they share.
 MAX_VARIETY_K = 100  # The cost of reranking grows with the square of `k`.
 MAX_VARIETY_RESULT_COUNT = 1000
+MAX_EVENT_COUNT = 1000
+_FIELD_LIMITS = {"k": {"ge": 1, "le": MAX_K}, "offset": {"ge": 0, "le": MAX_K}}
 
 type IdText = Annotated[str, pydantic.Field(max_length=MAX_ID_LENGTH)]
 type Id = IdText | int
@@ -56,7 +65,7 @@ def _derive_body(name: str, request_class: type[ResultFilter]) -> type[Body]:
     fields: dict[str, Any] = {}
     for field in dataclasses.fields(request_class):
         default = ... if field.default is dataclasses.MISSING else field.default
-        limits: dict[str, Any] = {"ge": 1, "le": MAX_K} if field.name == "k" else {}
+        limits: dict[str, Any] = _FIELD_LIMITS.get(field.name, {})
         fields[field.name] = hints[field.name], pydantic.Field(default, **field.metadata, **limits)
     return pydantic.create_model(name, __base__=Body, **fields)
 
@@ -65,20 +74,24 @@ if typing.TYPE_CHECKING:
     type RecommendBody = Body
     type SimilarListsBody = Body
     type ListsForItemBody = Body
+    type SimilarItemsBody = Body
+    type SearchBody = Body
 else:
     RecommendBody = _derive_body("RecommendBody", Request)
     SimilarListsBody = _derive_body("SimilarListsBody", SimilarListsRequest)
     ListsForItemBody = _derive_body("ListsForItemBody", ListsForItemRequest)
+    SimilarItemsBody = _derive_body("SimilarItemsBody", SimilarItemsRequest)
+    SearchBody = _derive_body("SearchBody", SearchRequest)
 
 
 def check_size(request: ResultFilter, query_count: int, noun: str) -> None:
     """Raises `ListrecError` if `query_count` users or lists exceed the limits."""
     if query_count > MAX_QUERY_COUNT:
         raise ListrecError(f"a request can have at most {MAX_QUERY_COUNT} {noun}, got {query_count}")
-    if query_count * request.k > MAX_RESULT_COUNT:
+    if query_count * (rank_count := request.k + request.offset) > MAX_RESULT_COUNT:
         raise ListrecError(
             f"the number of {noun} times `k` must be at most {MAX_RESULT_COUNT}, "
-            f"got {query_count} × {request.k}"
+            f"got {query_count} × {rank_count}; `k` includes `offset`"
         )
 
 
@@ -91,10 +104,13 @@ def check_recommend_size(request: Request, query_count: int, noun: str) -> None:
             f"the number of users times the ids in `items` and `lists` must be at most "
             f"{MAX_SHARED_ID_COUNT}, got {query_count} × {shared_count}"
         )
-    if request.variety and (request.k > MAX_VARIETY_K or query_count * request.k > MAX_VARIETY_RESULT_COUNT):
+    rank_count = request.k + request.offset
+    if request.variety and (
+        rank_count > MAX_VARIETY_K or query_count * rank_count > MAX_VARIETY_RESULT_COUNT
+    ):
         raise ListrecError(
             f"with `variety`, `k` must be at most {MAX_VARIETY_K}, and the number of users times `k` "
-            f"at most {MAX_VARIETY_RESULT_COUNT}, got {query_count} × {request.k}"
+            f"at most {MAX_VARIETY_RESULT_COUNT}, got {query_count} × {rank_count}; `k` includes `offset`"
         )
 
 
@@ -116,6 +132,18 @@ class PredictBody(Body):
     """The rows of `Recommender.predict`."""
 
     pairs: list[Pair] = pydantic.Field(min_length=1, max_length=MAX_RESULT_COUNT, fail_fast=True)
+
+
+class Event(Body):
+    user_id: Id
+    kind: str = pydantic.Field(description="follow, unfollow, consume, unconsume or dislike.")
+    list_id: Id | None = None
+    item_id: Id | None = None
+    timestamp: str | float | None = pydantic.Field(None, description="ISO 8601, or seconds since 1970.")
+
+
+class EventsBody(Body):
+    events: list[Event] = pydantic.Field(max_length=MAX_EVENT_COUNT, fail_fast=True)
 
 
 class ListBody(Body):

@@ -3,11 +3,17 @@
 import dataclasses
 import functools
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
 
+from listrec_jax.serving.results import ResultTable
+
+_ANSWERS = "listrec_answers"
 _DURATION_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
@@ -62,6 +68,16 @@ class Metrics:
             multiprocess_mode="mostrecent",
             registry=registry,
         )
+        self.model_age = prometheus.Gauge(
+            "listrec_model_age_seconds",
+            "The time since the tables of the model were exported.",
+            multiprocess_mode="mostrecent",
+            registry=registry,
+        )
+        answers = prometheus.Counter(
+            _ANSWERS, "Queries of `recommend` that got results.", ["source"], registry=registry
+        )
+        self._answer_counters = {source: answers.labels(source) for source in ("model", "popular")}
         if shared_directory is not None:
             self._registry = prometheus.CollectorRegistry()
             MultiProcessCollector(self._registry, shared_directory)
@@ -70,6 +86,22 @@ class Metrics:
         self._get_request_counter(endpoint, status).inc()
         self._get_duration_histogram(endpoint).observe(seconds)
 
+    def record_answers(self, table: ResultTable) -> None:
+        """Counts each query once, by its first result."""
+        ranks = np.asarray(table.columns["rank"])
+        for source in table.columns["source"].take(np.flatnonzero(ranks == ranks[:1])).tolist():
+            self._answer_counters[source].inc()
+
+    def collect(self) -> Iterator[prometheus.Metric]:
+        """Yields the metrics of all workers, and the fraction that derives from them."""
+        yield from (metrics := list(self._registry.collect()))
+        samples = (sample for metric in metrics for sample in metric.samples)
+        counts = {
+            sample.labels["source"]: sample.value for sample in samples if sample.name == f"{_ANSWERS}_total"
+        }
+        fraction = counts.get("popular", 0) / max(sum(counts.values()), 1)
+        yield GaugeMetricFamily("listrec_fallback_fraction", "Of the answers since the start.", fraction)
+
     def render_text(self) -> bytes:
         """Returns the values of all workers in the text format."""
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self)

@@ -2,33 +2,55 @@
 
 import time
 import traceback
+from collections.abc import Callable
 
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from listrec_jax._internal.logs import logger
-from listrec_jax.serving.http.access import TOKEN_VARIABLE, AccessPolicy
+from listrec_jax.serving.http.access import TOKEN_VARIABLE, Access, AccessPolicy, get_required_access
 from listrec_jax.serving.http.metrics import Metrics
-from listrec_jax.serving.http.responses import make_error_response
+from listrec_jax.serving.http.responses import VERSION_HEADER, make_error_response
+
+ACCESS_KEY = "listrec.access"  # In the scope of a request.
 
 
 class TokenMiddleware:
-    """Rejects a request that needs the bearer token and does not have it."""
+    """Rejects a request whose bearer token does not allow it, and names the model's version to the others."""
 
-    def __init__(self, app: ASGIApp, policy: AccessPolicy) -> None:
+    def __init__(self, app: ASGIApp, policy: AccessPolicy, get_version: Callable[[], int | None]) -> None:
         self._app = app
         self._policy = policy
+        self._get_version = get_version
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        policy, authorization = self._policy, dict(scope["headers"]).get(b"authorization", b"")
+        access, required_access = (
+            policy.get_access(authorization),
+            get_required_access(scope["method"], scope["path"]),
+        )
+        scope[ACCESS_KEY] = access
+
+        async def add_version(message: Message) -> None:
+            if message["type"] == "http.response.start" and access:
+                MutableHeaders(scope=message).setdefault(VERSION_HEADER, str(self._get_version() or 0))
+            await send(message)
+
         handler = self._app
-        if scope["type"] == "http" and self._policy.needs_token(scope["method"]):
-            if self._policy.token is None:
+        if access < required_access:
+            if required_access is Access.WRITE and policy.token is None:
                 handler = make_error_response(403, f"edits are disabled: the server has no {TOKEN_VARIABLE}")
-            elif not self._policy.accepts_authorization(dict(scope["headers"]).get(b"authorization", b"")):
+            elif access and policy.read_token:
+                handler = make_error_response(403, "the token allows only reading")
+            else:
                 handler = make_error_response(
                     401, "the header `Authorization: Bearer TOKEN` is missing or wrong"
                 )
                 handler.headers["WWW-Authenticate"] = "Bearer"
-        await handler(scope, receive, send)
+        await handler(scope, receive, add_version)
 
 
 class MonitoringMiddleware:

@@ -1,6 +1,7 @@
 """Keeps a worker's model current."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -57,4 +58,5 @@ class Reloader:
 
     def _warm_up(self) -> None:
         self._metrics.model_version.set(self._recommender.version or 0)
+        self._metrics.model_age.set(time.time() - (self._recommender.exported_at or math.nan))
         self._recommender.warm_up()

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from listrec_jax.serving.results import ResultTable
 
+VERSION_HEADER = "Listrec-Model-Version"
 _JSON_TYPE = "application/json"
 
 
@@ -20,6 +21,14 @@ class ListResult(pydantic.BaseModel):
 
 class SimilarList(ListResult):
     query_list_id: str | None = pydantic.Field(None, description="Present unless `list_id` is a single id.")
+
+
+class SimilarItem(pydantic.BaseModel):
+    query_item_id: str | None = pydantic.Field(None, description="Present unless `item_id` is a single id.")
+    rank: int
+    item_id: str
+    score: float
+    title: str | None = pydantic.Field(None, description="Present if the items have titles.")
 
 
 class Rating(pydantic.BaseModel):
@@ -46,6 +55,7 @@ class Recommendation(pydantic.BaseModel):
 
 class Results[Row](pydantic.BaseModel):
     results: list[Row]
+    version: int | None = pydantic.Field(description="Of the model in the live directory, or null for a run.")
     skipped: dict[str, int] | None = pydantic.Field(
         None, description="The number of unknown ids in each argument, if there are any."
     )
@@ -53,8 +63,8 @@ class Results[Row](pydantic.BaseModel):
 
 class Health(pydantic.BaseModel):
     status: str
-    model: str
-    version: int | None = pydantic.Field(description="The version in the live directory, or null for a run.")
+    model: str | None = pydantic.Field(default=None, description="Present for a caller who may read.")
+    version: int | None = pydantic.Field(default=None, description="Likewise; null for a run directory.")
 
 
 class Error(pydantic.BaseModel):
@@ -65,9 +75,13 @@ def make_results_response(table: ResultTable) -> Response:
     """Returns `table` as `Results`. Validating the rows would cost more than ranking them."""
     rows = zip(*(column.tolist() for column in table.columns.values()), strict=True)
     content: dict[str, object] = {"results": [dict(zip(table.columns, row, strict=True)) for row in rows]}
+    content["version"] = table.version
     if skipped_counts := table.attrs.get("skipped"):
         content["skipped"] = skipped_counts
-    return Response(pydantic_core.to_json(content, inf_nan_mode="null"), media_type=_JSON_TYPE)
+    headers = {VERSION_HEADER: str(table.version or 0)}
+    return Response(
+        pydantic_core.to_json(content, inf_nan_mode="null"), headers=headers, media_type=_JSON_TYPE
+    )
 
 
 def make_error_response(status: int, detail: str) -> Response:

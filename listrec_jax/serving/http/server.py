@@ -19,7 +19,7 @@ from listrec_jax._internal.logs import logger
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax._internal.plugins import load_plugins
 from listrec_jax.errors import ListrecError
-from listrec_jax.serving.http.access import TOKEN_VARIABLE, AccessPolicy, format_host
+from listrec_jax.serving.http.access import READ_TOKEN_VARIABLE, TOKEN_VARIABLE, AccessPolicy, format_host
 
 if TYPE_CHECKING:
     import fastapi
@@ -53,6 +53,7 @@ def serve(
     """Serves a run or a live directory over HTTP, and returns after SIGINT or SIGTERM.
 
     It needs the `serve` extra. Edits need the bearer token in the environment variable `LISTREC_TOKEN`.
+    The one in `LISTREC_READ_TOKEN` allows only reading.
 
     Args:
         workdir: A run directory, or a live directory, whose every published model is loaded.
@@ -67,7 +68,9 @@ def serve(
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
     options = _UVICORN_OPTIONS | {"workers": workers, "timeout_keep_alive": keep_alive}
     family, socket_type, protocol, _, address = _resolve_address(host, port)
-    policy = AccessPolicy.from_address(str(address[0]), os.environ.get(TOKEN_VARIABLE))
+    policy = AccessPolicy.from_address(
+        str(address[0]), os.environ.get(TOKEN_VARIABLE), os.environ.get(READ_TOKEN_VARIABLE)
+    )
     worker = _Worker(to_local_path(workdir, "workdir").absolute(), policy, tuple(map(Path, plugins)))
     app = worker.create_app()  # Reports a mistake once, before any process starts.
     with socket.socket(family, socket_type, protocol) as listener:

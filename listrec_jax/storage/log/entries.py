@@ -34,12 +34,13 @@ class Source(enum.StrEnum):
     TABLES = "tables"
 
 
+EVENT_KIND, MARKER_KIND = "user", "hash"  # The kinds of the subjects in `events` and in `erasures`.
 ATTRIBUTE_PREFIX = "attribute."  # Followed by its name, each attribute is a further field.
 RESTRICTING_JSON = {Field.RECOMMENDABLE: "false", Field.WITHDRAWN: "true", Field.DELETED: "true"}
 
 
 class Subject(NamedTuple):
-    kind: str  # "list" or "item"
+    kind: str  # "list", "item", `EVENT_KIND` or `MARKER_KIND`
     id: str
 
 
@@ -76,6 +77,11 @@ class ModelVersion(NamedTuple):
     number: int  # 0 for a run directory
     export: ExportTimes
 
+    @property
+    def user_export_time(self) -> int:
+        """When the earlier of the two tables of users was exported."""
+        return min(self.export.times_ns["user_lists"], self.export.times_ns["user_items"])
+
     def get_export_time(self, kind: str, field: str) -> int:
         """Returns when the table that has `field` was exported."""
         return self.export.times_ns["list_items" if field == Field.ITEMS else f"{kind}s"]
@@ -95,6 +101,10 @@ class SubjectState:
     def is_restricted(self, field: str, sources: Iterable[str] = Source) -> bool:
         latest = self.get_latest(field, sources)
         return latest is not None and latest.restricts
+
+    @property
+    def has_edited_values(self) -> bool:
+        return any(field not in RESTRICTING_JSON for field, _ in self.entries)
 
     @property
     def is_withdrawn(self) -> bool:
@@ -156,7 +166,7 @@ _EMPTY_STATE = SubjectState()
 
 
 class LogState(dict[Subject, SubjectState]):
-    """The state of each subject that has entries."""
+    """The state of each list and item that has entries."""
 
     def __missing__(self, subject: Subject) -> SubjectState:
         return _EMPTY_STATE
@@ -169,6 +179,8 @@ class LogState(dict[Subject, SubjectState]):
         """Returns the new state of each subject that `entries` would change."""
         changes: dict[Subject, SubjectState] = {}
         for entry in entries:
+            if entry.subject.kind in (EVENT_KIND, MARKER_KIND):
+                continue
             current = (changes.get(entry.subject) or self[entry.subject]).entries
             previous = current.get((entry.field, entry.source))
             if previous is None or entry.rank > previous.rank:

@@ -23,6 +23,8 @@ from listrec_jax.storage.log.entries import (
     Source,
     Subject,
 )
+from listrec_jax.storage.log.erasures import Erasures, Marker, SplitEntries, make_marker
+from listrec_jax.storage.log.events import EventIndex
 
 _KINDS = "list", "item"
 
@@ -73,13 +75,15 @@ def list_private_entries(tables: Tables) -> list[Entry]:
 
 def list_exported_entries(entries: Sequence[Entry], version: ModelVersion) -> list[Entry]:
     """Returns what another directory takes from a log, together with the model `version`."""
-    state = LogState.from_entries(entries)
-    return [
+    edits, events, markers = SplitEntries.from_entries(Erasures(entries).remove_void_entries(entries))
+    state = LogState.from_entries(edits)
+    current_edits = [
         entry
-        for entry in entries
+        for entry in edits
         if entry.field in RESTRICTING_JSON
         or (entry.source == Source.EDIT and not state[entry.subject].is_superseded(entry, version))
     ]
+    return [*markers, *current_edits, *EventIndex.from_entries(events).iter_entries([version])]
 
 
 def reconcile_tables(
@@ -92,11 +96,13 @@ def reconcile_tables(
         imported: The entries that come with `tables`, from `list_exported_entries`.
         previous: None if there are none, or if they cannot be read.
     """
+    erasures = Erasures([*entries, *imported])
+    entries, imported = SplitEntries.from_entries(entries).edits, erasures.remove_void_entries(imported)
     added = [*imported, *(list_private_entries(previous) if previous else ()), *list_private_entries(tables)]
     state = LogState.from_entries([*entries, *added])
     added += _list_lifted_restrictions(state, tables)
     if previous is not None:
-        added += _list_deletions(previous, tables)
+        added += _list_deletions(state, previous, tables)
         added += _list_superseded_edits(entries, set(imported), previous, tables)
     return added
 
@@ -124,7 +130,7 @@ def _list_lifted_restrictions(state: LogState, tables: Tables) -> Iterator[Entry
                 yield Entry.from_tables(subject, Field.RECOMMENDABLE, True, time_ns)
 
 
-def _list_deletions(previous: Tables, tables: Tables) -> Iterator[Entry]:
+def _list_deletions(state: LogState, previous: Tables, tables: Tables) -> Iterator[Entry]:
     for kind in _KINDS:
         time_ns = tables.get_export_time(kind)
         if time_ns >= previous.get_export_time(kind):  # Older tables lack what was created after them.
@@ -132,6 +138,8 @@ def _list_deletions(previous: Tables, tables: Tables) -> Iterator[Entry]:
             deleted_ids = previous_ids.filter(pc.invert(pc.is_in(previous_ids, tables.rows[kind].ids)))
             for subject_id in deleted_ids.to_pylist():
                 yield Entry.from_tables(Subject(kind, subject_id), Field.DELETED, True, time_ns)
+                if state[Subject(kind, subject_id)].has_edited_values:
+                    yield make_marker(Marker.CLEARED, subject_id, time_ns)
 
 
 def _list_superseded_edits(
@@ -186,17 +194,22 @@ def list_abandoned_markers(entries: Sequence[Entry], current_version: int) -> li
 
 def list_obsolete_entries(entries: Sequence[Entry], versions: Sequence[ModelVersion]) -> list[Entry]:
     """Returns the entries that matter to none of the retained `versions`, nor to later ones."""
-    state = LogState.from_entries(entries)
+    erasures = Erasures(entries)
+    edits, events, _ = SplitEntries.from_entries(entries)
+    state = LogState.from_entries(edits)
+    needed_events = set(EventIndex.from_entries(erasures.remove_void_entries(events)).iter_entries(versions))
 
     def is_obsolete(entry: Entry) -> bool:
         subject_state = state[entry.subject]
         is_overwritten = subject_state.entries[entry.field, entry.source] != entry
         if entry.field in RESTRICTING_JSON:
             return is_overwritten
-        if all(subject_state.is_superseded(entry, version) for version in versions):
+        if erasures.is_void(entry) or all(
+            subject_state.is_superseded(entry, version) for version in versions
+        ):
             return True
         # `_list_superseded_edits` reads the overwritten values, while tables can still be that old.
         times = (version.get_export_time(entry.subject.kind, entry.field) for version in versions)
         return is_overwritten and entry.time_ns < min(times)
 
-    return list(filter(is_obsolete, entries))
+    return [*filter(is_obsolete, edits), *(entry for entry in events if entry not in needed_events)]

@@ -9,12 +9,12 @@ import hashlib
 import itertools
 import json
 import operator
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from listrec_jax.storage.log.entries import Entry, Subject
+from listrec_jax.storage.log.entries import EVENT_KIND, Entry, Subject
 
 _DIGESTS_PER_STATEMENT = 10_000
 
@@ -24,6 +24,7 @@ _HEAD = sa.Table(
     _METADATA,
     sa.Column("sequence", sa.BigInteger, nullable=False),
     sa.Column("checksum", sa.BigInteger, nullable=False),
+    sa.Column("appended_checksum", sa.BigInteger, nullable=False),
 )
 _ENTRIES = sa.Table(
     "log_entries",
@@ -58,6 +59,7 @@ class Position(NamedTuple):
 
     sequence: int = 0  # Of the last entry that was appended. A number is never reused.
     checksum: int = 0
+    appended_checksum: int = 0  # It includes the removed rows, so a reader can continue after a removal.
 
 
 def create_tables(connection: sa.Connection) -> None:
@@ -66,15 +68,25 @@ def create_tables(connection: sa.Connection) -> None:
 
 
 def select_entries(connection: sa.Connection, after: Position) -> tuple[list[Entry], Position]:
-    """Returns the verified entries that follow `after`, or all of them if any were removed since."""
+    """Returns the verified entries that follow `after`, or all of them if any of those were removed."""
     head = Position(*connection.execute(_SELECT_HEAD).one())
     if head == after:
         return [], head
-    for start in dict.fromkeys([after, Position()]):
-        rows = connection.execute(_SELECT_ENTRIES, {"after": start.sequence}).all()
-        if _combine_digests(map(_compute_digest, rows), start.checksum) == head.checksum:
-            return [Entry(Subject(kind, json.loads(id_json)), *rest) for kind, id_json, *rest in rows], head
+    attempts = [(after.sequence, after.appended_checksum ^ head.appended_checksum)] if after.sequence else []
+    for sequence, checksum in [*attempts, (0, head.checksum)]:
+        rows = connection.execute(_SELECT_ENTRIES, {"after": sequence}).all()
+        if _combine_digests(map(_compute_digest, rows), 0) == checksum:
+            return list(map(_to_entry, rows)), head
     raise DamagedLogError("the file is damaged: its rows do not match its checksum")
+
+
+def select_erasable_entries(connection: sa.Connection, user_ids: Iterable[str]) -> list[Entry]:
+    """Returns the events of `user_ids`, and every entry that is no event."""
+    select_rows = sa.select(*_ENTRY_COLUMNS).where
+    statements = [select_rows(_ENTRIES.c.kind != EVENT_KIND)]
+    for batch in itertools.batched(map(json.dumps, user_ids), _DIGESTS_PER_STATEMENT):
+        statements.append(select_rows(_ENTRIES.c.kind == EVENT_KIND, _ENTRIES.c.id_json.in_(batch)))
+    return [_to_entry(row) for statement in statements for row in connection.execute(statement)]
 
 
 def insert_entries(connection: sa.Connection, entries: Iterable[Entry]) -> None:
@@ -91,7 +103,10 @@ def insert_entries(connection: sa.Connection, entries: Iterable[Entry]) -> None:
         dict(zip(names, (sequence, digest, *row), strict=True)) for sequence, (digest, row) in numbered_rows
     ]
     connection.execute(_ENTRIES.insert(), values)
-    new_head = Position(head.sequence + len(rows), _combine_digests(rows, head.checksum))
+    checksum = _combine_digests(rows, 0)
+    new_head = Position(
+        head.sequence + len(rows), head.checksum ^ checksum, head.appended_checksum ^ checksum
+    )
     connection.execute(_HEAD.update(), new_head._asdict())
 
 
@@ -106,6 +121,11 @@ def delete_entries(connection: sa.Connection, entries: Iterable[Entry]) -> None:
 def _select_stored_digests(connection: sa.Connection, digests: Iterable[int]) -> list[int]:
     batches = itertools.batched(digests, _DIGESTS_PER_STATEMENT)
     return [digest for batch in batches for digest in connection.scalars(_SELECT_DIGESTS, {"digests": batch})]
+
+
+def _to_entry(row: Sequence[Any]) -> Entry:
+    kind, id_json, *rest = row
+    return Entry(Subject(kind, json.loads(id_json)), *rest)
 
 
 def _to_row(entry: Entry) -> tuple[object, ...]:

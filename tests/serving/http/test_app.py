@@ -32,6 +32,8 @@ BODY_CLASSES = {
     "recommend": bodies.RecommendBody,
     "similar_lists": bodies.SimilarListsBody,
     "lists_for_item": bodies.ListsForItemBody,
+    "similar_items": bodies.SimilarItemsBody,
+    "search_lists": bodies.SearchBody,
 }
 
 
@@ -45,9 +47,11 @@ def client(run):
     return make_client(run)
 
 
-def make_client(run, address="127.0.0.1", token="secret"):
+def make_client(run, address="127.0.0.1", token="secret", read_token=None):
     """No socket is opened: `address` only selects the policy."""
-    return TestClient(create_app(run, AccessPolicy.from_address(address, token)), "http://localhost")
+    return TestClient(
+        create_app(run, AccessPolicy.from_address(address, token, read_token)), "http://localhost"
+    )
 
 
 @pytest.mark.parametrize("method", BODY_CLASSES)
@@ -395,3 +399,57 @@ def test_event_loop_goes_on_while_an_edit_is_applied(run, monkeypatch, is_own_ed
         assert (read_results() if is_own_edit else client.get("/metrics")).status_code == 200
         may_finish.set()
         assert waiting.result().is_success and '"x"' in read_results().text
+
+
+EVENTS = {"events": [{"user_id": "zed", "kind": "follow", "list_id": "a"}]}
+
+
+def test_events_and_erasure(client):
+    for path in ("/v1/events", "/v1/events%0A"):
+        assert client.post(path, json=EVENTS).status_code == 401
+    assert client.post("/v1/events", json=EVENTS, headers=AUTHORIZED).status_code == 204
+    results = client.post("/v1/recommend", json={"users": "zed", "offset": 1}).json()["results"]
+    assert [row["rank"] for row in results] == [2, 3]
+    invalid = {"events": [{"user_id": "zed", "kind": "like", "list_id": "a"}]}
+    assert "'like'" in client.post("/v1/events", json=invalid, headers=AUTHORIZED).json()["detail"]
+    assert client.delete("/v1/users/zed", headers=AUTHORIZED).status_code == 204
+    assert client.post("/v1/recommend", json={"users": "zed"}).status_code == 422
+
+
+def test_events_may_mix_the_forms_of_timestamps_and_ids(client):
+    events = [
+        {"user_id": "zed", "kind": "follow", "list_id": "a", "timestamp": "2026-01-01T10:00:00Z"},
+        {"user_id": 2**60 + 1, "kind": "consume", "item_id": 5, "timestamp": 1_770_000_000},
+        {"user_id": "zed", "kind": "consume", "item_id": "1"},
+    ]
+    assert client.post("/v1/events", json={"events": events}, headers=AUTHORIZED).status_code == 204
+    assert client.post("/v1/recommend", json={"users": str(2**60 + 1)}).json()["results"][0]["list_id"] == "c"
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "192.0.2.1"])
+def test_read_token_allows_only_reading_and_health_needs_none(run, address):
+    client, reader = make_client(run, address, read_token="reader"), {"Authorization": "Bearer reader"}
+    for headers, statuses in (({}, (401, 401)), (reader, (200, 403)), (AUTHORIZED, (200, 204))):
+        read = client.post("/v1/search_lists", json={"text": "a"}, headers=headers)
+        assert (
+            read.status_code,
+            client.post("/v1/events", json=EVENTS, headers=headers).status_code,
+        ) == statuses
+        health = client.get("/healthz", headers=headers)
+        assert list(health.json()) == (["status", "model", "version"] if headers else ["status"])
+        assert (responses.VERSION_HEADER in health.headers) == bool(headers)
+
+
+def test_responses_name_the_version_and_metrics_count_fallbacks(make_tiny_run, tmp_path):
+    for _ in range(2):
+        listrec.publish(make_tiny_run(), to=tmp_path, force=True)
+    client = make_client(listrec.load(tmp_path))
+    answer = client.post("/v1/recommend", json={"users": ["ann", "bob", "cy", "zed"], "fallback": True})
+    others = client.post("/v1/recommend", json={"k": 0}), client.delete("/v1/lists/a", headers=AUTHORIZED)
+    assert answer.json()["version"] == 2
+    assert {response.headers[responses.VERSION_HEADER] for response in (answer, *others)} == {"2"}
+    values = dict(line.rsplit(" ", 1) for line in client.get("/metrics").text.splitlines())
+    assert (
+        float(values["listrec_fallback_fraction"]) == 0.25
+        and 0 < float(values["listrec_model_age_seconds"]) < 600
+    )

@@ -1,0 +1,91 @@
+"""Checks in the data that two things which a reason connects have something in common."""
+
+import math
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from listrec_jax._internal import csr
+from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Histories
+from listrec_jax.data.word_index import split_words
+from listrec_jax.serving.snapshot import Snapshot
+
+MIN_SHARED_COUNT = 2  # Of users other than the one who asks, or of lists. Fewer would describe one person.
+MIN_RELATED_RATIO = 2  # "Related to" needs this many times the users or items that chance would give.
+MIN_WORD_FRACTION = 0.5  # Of the words of the longer title, which two related titles share.
+MAX_SAMPLED_LIST_COUNT = 64
+
+
+class Evidence:
+    """It does not count the user's own rows, or private lists."""
+
+    def __init__(self, snapshot: Snapshot, history: Histories) -> None:
+        self._data, self._catalog = snapshot.model.data, snapshot.catalog
+        self._is_private_item = snapshot.context.is_private_item
+        (self._user,) = history.get_user_indices(unknown=UNKNOWN_USER_INDEX)
+
+    def _exceeds_chance(self, first: np.ndarray, second: np.ndarray, ratio: float) -> float:
+        """Returns the cosine of two sets of users, or 0 unless they share `ratio` times what chance gives."""
+        shared = intersect_sorted(first, second)
+        expected_count = len(first) * len(second) / self._data.user_count
+        if np.count_nonzero(shared != self._user) < MIN_SHARED_COUNT or len(shared) < ratio * expected_count:
+            return 0.0
+        return len(shared) / math.sqrt(len(first) * len(second))
+
+    def compare_followers(self, first_list: int, second_list: int) -> float:
+        """Returns the cosine of two lists' followers, or 0 if too few other users follow both."""
+        followers = self._data.list_followers
+        return self._exceeds_chance(
+            csr.get_row(followers, first_list)[0], csr.get_row(followers, second_list)[0], 1
+        )
+
+    def shares_users(self, item: int, list_index: int) -> bool:
+        """Returns whether the item's consumers follow the list much more often than others do."""
+        consumers, followers = (
+            csr.get_row(self._data.item_consumers, item)[0],
+            csr.get_row(self._data.list_followers, list_index)[0],
+        )
+        return self._exceeds_chance(consumers, followers, MIN_RELATED_RATIO) > 0
+
+    def relates_item_to_list(self, item: int, list_index: int) -> bool:
+        """By users, or because several public lists have the item and a good part of the list."""
+        if self.shares_users(item, list_index):
+            return True
+        lists = csr.get_row(self._data.item_lists, item)[0]
+        lists = lists[self._catalog.recommendable[lists]][:MAX_SAMPLED_LIST_COUNT]
+        if len(lists) < MIN_SHARED_COUNT:
+            return False
+        contents, items = self._data.list_items[lists], csr.get_row(self._data.list_items, list_index)[0]
+        shared_counts = csr.count_per_row(csr.filter_entries(contents, find_members(contents.indices, items)))
+        min_counts = np.maximum(np.sqrt(csr.count_per_row(contents) * len(items)) / 10, MIN_SHARED_COUNT)
+        return int(np.count_nonzero(shared_counts >= min_counts)) >= MIN_SHARED_COUNT
+
+    def share_words(self, first_list: int, second_list: int) -> bool:
+        titles = self._catalog.lists.short_titles
+        first, second = (set(split_words(titles[index].as_py())) for index in (first_list, second_list))
+        shared_count = len(first & second)
+        return shared_count > 0 and shared_count > MIN_WORD_FRACTION * max(len(first), len(second))
+
+    def relates_targets(self, first: int, second: int) -> bool:
+        """In the tasks on items: whether two items share a public list, or most of their titles."""
+        features, _ = compare_rows(self._data.item_positions, first, second)
+        return not self._is_private_item[features].all() or self.share_words(first, second)
+
+
+def find_members(values: np.ndarray, sorted_set: np.ndarray) -> np.ndarray:
+    """Returns `np.isin(values, sorted_set)`, in a fraction of its time for short arrays."""
+    if not len(sorted_set):
+        return np.zeros(len(values), bool)
+    return sorted_set.take(sorted_set.searchsorted(values), mode="clip") == values
+
+
+def intersect_sorted(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    shorter, longer = sorted((first, second), key=len)
+    return shorter[find_members(shorter, longer)]
+
+
+def compare_rows(matrix: csr_array, first_row: int, second_row: int) -> tuple[np.ndarray, float]:
+    """Returns the columns that two rows share, and the cosine of the rows taken as ones."""
+    first, second = csr.get_row(matrix, first_row)[0], csr.get_row(matrix, second_row)[0]
+    shared = intersect_sorted(first, second)
+    return shared, len(shared) / math.sqrt(max(len(first) * len(second), 1))
