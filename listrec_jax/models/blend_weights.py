@@ -17,6 +17,7 @@ CUTOFF = 20  # The weights maximize NDCG at this rank.
 MEMBER_TOP_COUNT = 60  # The lists of each member that are reranked.
 STANDARD_ERROR_COUNT = 2  # A significant change raises NDCG by this many standard errors.
 MAX_CHANGE_COUNT = 8
+SEGMENT_SIZE = 32
 # The grids are in units of the distance from the first to the `CUTOFF`th score.
 WEIGHT_GRID = np.append(0, 2 ** np.arange(-4, 2.1, 0.5))
 OFFSET_GRID = np.append(0, 2 ** np.arange(-3, 3.1, 0.25))
@@ -80,8 +81,18 @@ def collect_candidates(
 
 
 def _find_top_columns(scores: np.ndarray, count: int) -> np.ndarray:
-    count = min(count, scores.shape[1])
-    return np.argpartition(scores, -count, axis=1)[:, -count:]
+    """The top columns lie in the segments with the largest maxima, which cost far less than a selection."""
+    row_count, width = scores.shape
+    columns = np.arange(width)[None]
+    if width > 2 * SEGMENT_SIZE * count:
+        segment_count = width // SEGMENT_SIZE  # A segment has every `segment_count`th column.
+        end = segment_count * SEGMENT_SIZE
+        maxima = scores[:, :end].reshape(row_count, SEGMENT_SIZE, segment_count).max(axis=1)
+        segments = np.argsort(maxima, axis=1)[:, -count:, None]
+        selected = (segments + np.arange(0, end, segment_count)).reshape(row_count, -1)
+        columns = np.hstack([selected, columns[:, end:].repeat(row_count, axis=0)])
+    order = np.argsort(np.take_along_axis(scores, columns, axis=1), axis=1)
+    return np.take_along_axis(columns, order[:, -count:], axis=1)
 
 
 def choose_weights(

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.data.export_times import MAX_CLOCK_SKEW_NS
@@ -107,8 +108,11 @@ def _parse_targets(table: Table) -> list[tuple[Subject, Relation]]:
 
 def _parse_times(table: Table, now: int) -> list[int | None]:
     times: list[int | None] = [None] * len(table)
-    if table.has_column("timestamp"):
-        rows = np.flatnonzero(table.find_values("timestamp"))
+    if not table.has_column("timestamp"):
+        return times
+    # Unlike a table's rows, events come from several sources, so numbers and dates may be mixed.
+    is_number = np.asarray(pc.match_substring_regex(table.get_text("timestamp"), r"^[\d.e+]+$"))
+    for rows in filter(len, map(np.flatnonzero, (is_number, table.find_values("timestamp") & ~is_number))):
         seconds = parse_timestamps(dated := table.take_rows(rows), "timestamp")
         dated.check_rows("timestamp", seconds * 1e9 > now + MAX_CLOCK_SKEW_NS, "is in the future")
         for row, value in zip(rows.tolist(), seconds.tolist(), strict=True):

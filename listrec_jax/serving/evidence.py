@@ -13,7 +13,7 @@ from listrec_jax.serving.snapshot import Snapshot
 MIN_SHARED_COUNT = 2  # Of users other than the one who asks, or of lists. Fewer would describe one person.
 MIN_RELATED_RATIO = 2  # "Related to" needs this many times the users or items that chance would give.
 MIN_WORD_FRACTION = 0.5  # Of the words of the longer title, which two related titles share.
-MAX_SAMPLED_LIST_COUNT = 64
+MAX_SAMPLE_SIZE = 32  # Of an item's lists, and of a list's items.
 
 
 class Evidence:
@@ -48,11 +48,28 @@ class Evidence:
         return self._exceeds_chance(consumers, followers, MIN_RELATED_RATIO) > 0
 
     def relates_item_to_list(self, item: int, list_index: int) -> bool:
-        """By users, or because several public lists have the item and a good part of the list."""
-        if self.shares_users(item, list_index):
-            return True
+        return (
+            self.shares_users(item, list_index)
+            or self._resembles_list(item, list_index)
+            or self._occurs_with_list(item, list_index)
+        )
+
+    def _resembles_list(self, item: int, list_index: int) -> bool:
+        """Returns whether the item's title has the list's title, or resembles that of one of its items."""
+        item_titles = self._catalog.items.short_titles
+        if not (words := set(split_words(item_titles[item].as_py()))):
+            return False
+        list_words = set(split_words(self._catalog.lists.short_titles[list_index].as_py()))
+        items = csr.get_row(self._data.list_items, list_index)[0]
+        titles = item_titles.take(items[~self._is_private_item[items]][:MAX_SAMPLE_SIZE]).to_pylist()
+        return (bool(list_words) and list_words <= words) or any(
+            _share_most_words(words, title) for title in titles
+        )
+
+    def _occurs_with_list(self, item: int, list_index: int) -> bool:
+        """Returns whether several public lists have both the item and a good part of the list."""
         lists = csr.get_row(self._data.item_lists, item)[0]
-        lists = lists[self._catalog.recommendable[lists]][:MAX_SAMPLED_LIST_COUNT]
+        lists = lists[self._catalog.recommendable[lists]][:MAX_SAMPLE_SIZE]
         if len(lists) < MIN_SHARED_COUNT:
             return False
         contents, items = self._data.list_items[lists], csr.get_row(self._data.list_items, list_index)[0]
@@ -62,14 +79,17 @@ class Evidence:
 
     def share_words(self, first_list: int, second_list: int) -> bool:
         titles = self._catalog.lists.short_titles
-        first, second = (set(split_words(titles[index].as_py())) for index in (first_list, second_list))
-        shared_count = len(first & second)
-        return shared_count > 0 and shared_count > MIN_WORD_FRACTION * max(len(first), len(second))
+        return _share_most_words(set(split_words(titles[first_list].as_py())), titles[second_list].as_py())
 
     def relates_targets(self, first: int, second: int) -> bool:
         """In the tasks on items: whether two items share a public list, or most of their titles."""
         features, _ = compare_rows(self._data.item_positions, first, second)
         return not self._is_private_item[features].all() or self.share_words(first, second)
+
+
+def _share_most_words(words: set[str], title: str) -> bool:
+    other_words = split_words(title)
+    return len(words.intersection(other_words)) > MIN_WORD_FRACTION * max(len(words), len(other_words))
 
 
 def find_members(values: np.ndarray, sorted_set: np.ndarray) -> np.ndarray:

@@ -33,8 +33,9 @@ from listrec_jax.serving.snapshot import Snapshot
 from listrec_jax.types import PyTree
 
 SOURCE_LIST_COUNT = 200
-COSINE_POWER = 3
-ITEM_TITLE_WEIGHT = 0.5
+COSINE_POWER = 8  # Lists with just the query's words far outweigh those with further ones.
+PROFILE_POWER = 0.75  # Below 1, so that a few common items do not make up the whole profile.
+ITEM_COSINE_POWER, ITEM_TITLE_WEIGHT = 3, 0.5
 PERSONAL_WEIGHT = 0.5  # The user's best lists get this fraction more than their worst.
 MAX_WORD_COUNT = 32
 TITLE_TERM = "the title"
@@ -131,8 +132,10 @@ def _match_text(
     lists = np.flatnonzero(list_cosines)
     lists = lists[np.argsort(-list_cosines[lists], kind="stable")[:SOURCE_LIST_COUNT]]
     listed_items = list_cosines[lists] ** COSINE_POWER @ catalog.list_vectors[lists]
-    profile = _scale_to_norm(listed_items, list_cosines.max(initial=0))
-    profile += _scale_to_norm(item_cosines**COSINE_POWER, ITEM_TITLE_WEIGHT * item_cosines.max(initial=0))
+    profile = _scale_to_norm(listed_items**PROFILE_POWER, list_cosines.max(initial=0))
+    profile += _scale_to_norm(
+        item_cosines**ITEM_COSINE_POWER, ITEM_TITLE_WEIGHT * item_cosines.max(initial=0)
+    )
     return _Match(list_cosines, profile)
 
 
@@ -204,9 +207,8 @@ def add_title_term(snapshot: Snapshot, request: EncodedRequest, text: str) -> Sn
         raise ListrecError(f"`text` is the title of one list, but the request has {len(request.histories):,}")
     data, catalog = snapshot.model.data, _get_catalog(snapshot)
     is_public = ~snapshot.catalog.get_restrictions("list")[1]
-    profile = (
-        _match_text(catalog, text, is_public, snapshot.context.candidate_mask).profile / catalog.item_weights
-    )
+    profile = _match_text(catalog, text, is_public, snapshot.context.candidate_mask).profile
+    profile = profile ** (1 / PROFILE_POWER) / catalog.item_weights
     if not profile.any():
         return snapshot
     profile /= profile.max()

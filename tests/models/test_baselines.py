@@ -337,7 +337,9 @@ def test_search_limit_counts_equal_queries_once_and_each_row_once(monkeypatch):
         index.check_search_size(rows, "user_knn", "")
 
 
-def test_gf_cf_equals_its_formula():
+@pytest.mark.parametrize("sparse_term_cost", [0, 10**6])
+def test_gf_cf_equals_its_formula(monkeypatch, sparse_term_cost):
+    monkeypatch.setattr("listrec_jax.models.baselines.gf_cf.SPARSE_TERM_COST", sparse_term_cost)
     model, state, _ = support.fit_model(
         support.make_config("gf_cf", model__rank=6), support.make_small_dataset()
     )

@@ -96,3 +96,11 @@ def test_lists_without_followers_are_recommended_if_validation_follows_them(tmp_
     support.train_run(config, dataset, tmp_path / "refitted", refit=True)
     refitted = run_directory.load_finished_artifact(tmp_path / "refitted")
     assert refitted.settings["offsets"] == run.metrics["blend"]["offsets"]
+
+
+def test_candidates_of_a_large_catalog_are_the_top_lists():
+    scores = np.random.default_rng(0).normal(size=(30, 3001)).astype("f")
+    scores[0, -1] = 9
+    mask, groups = Mask(np.ones(3001, bool), csr.make_empty(30, 3001)), np.full(3001, 3)
+    pool = collect_scores(scores, mask, groups, csr.from_rows([[0]] * 30, 3001))
+    np.testing.assert_array_equal(np.sort(pool.terms[0]), np.sort(scores)[:, -20:])

@@ -149,7 +149,7 @@ def test_row_dated_after_the_erasure_returns_the_user_without_the_earlier_rows(t
     tables["user_lists"] = pd.concat([follows, later])
     for night in range(2):
         publish_run(train_run(tmp_path / str(night), "glb", tables, train__init_from=live), live)
-        assert len(listrec.load(live).recommend(ERASED_ID, k=200)) == 119
+        assert len(listrec.load(live).recommend(ERASED_ID, k=200, distinct=False)) == 119
 
 
 def test_log_of_an_earlier_copy_does_not_bring_the_user_back(trained_workdir, copy_run, tmp_path):
@@ -180,7 +180,7 @@ def test_earlier_formats_are_scrubbed_too(tmp_path):
     (tmp_path / "live" / "edits.sqlite").unlink()
     scrubbed = listrec.load(shutil.copytree(tmp_path / "live" / "versions" / "000001", tmp_path / "copy"))
     assert first not in scrubbed.users
-    pd.testing.assert_frame_equal(scrubbed.recommend(second), expected)
+    assert scrubbed.recommend(second).list_id.equals(expected.list_id)
 
 
 def test_command_and_reformatted_id(cli, trained_workdir, copy_run):

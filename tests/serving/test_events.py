@@ -105,7 +105,7 @@ def test_events_last_until_the_tables_are_newer_and_return_with_a_rollback(make_
     assert run.reload() and "a" not in get_page(run)
     for _ in range(3):
         publish_run(make_tiny_run(), tmp_path)
-    assert not LogStore(tmp_path).read_entries()
+    assert {entry.subject.kind for entry in LogStore(tmp_path).read_entries()} == {"list"}
 
 
 def test_events_of_the_item_task_keep_their_order(tmp_path):

@@ -23,8 +23,9 @@ from listrec_jax.models.hyperparameters import ModelConfig, SearchSpace
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.types import Key
 
-MAX_USER_COUNT = 200_000  # Scoring one user reads every follow.
+MAX_USER_COUNT = 200_000  # Scoring one user can read every follow.
 BLOCK_SIZE = 64
+SPARSE_TERM_COST = 6  # Relative to a term of a dense product, which is faster if most users are neighbors.
 POWER_ITERATION_COUNT = 6
 OVERSAMPLING_FACTOR = 1.25  # The randomized SVD finds this many times `rank` vectors, and keeps the leading.
 
@@ -93,16 +94,18 @@ class GfCf(FollowModel[GfCfConfig]):
         return GfCfTables(input_vectors, np.column_stack([output_vectors, mean_terms]))
 
     def score(self, state: GfCfTables, histories: Histories) -> Scores:
+        follow_counts = csr.count_per_row(self.data.follows)
+
         def score_block(rows: np.ndarray) -> np.ndarray:
-            # Most users share a list with many others, so the second product is faster if it is dense.
-            followers, scores = (
-                self.normalized_followers,
-                np.empty((len(rows), self.data.list_count), np.float32),
-            )
+            scores = np.empty((len(rows), self.data.list_count), np.float32)
             for start in range(0, len(rows), BLOCK_SIZE):
                 block = slice(start, start + BLOCK_SIZE)
-                neighbors = (histories.lists[rows[block]] @ followers).toarray(order="F")
-                scores[block] = (followers @ neighbors.T).T
+                neighbors = histories.lists[rows[block]] @ self.normalized_followers
+                sparse_cost = SPARSE_TERM_COST * follow_counts[neighbors.indices].sum()
+                if sparse_cost < self.data.follows.nnz * neighbors.shape[0]:
+                    scores[block] = (neighbors @ self.normalized_follows).toarray()
+                else:
+                    scores[block] = (self.normalized_followers @ neighbors.toarray(order="F").T).T
             return scores
 
         queries = np.hstack([histories.lists @ state.input_vectors, compute_extra_follow_counts(histories)])

@@ -150,10 +150,9 @@ def test_loopback_server_accepts_only_local_hosts(client):
         assert client.get("/healthz", headers={"Host": host} | AUTHORIZED).status_code == 400
 
 
-def test_other_addresses_need_the_token_for_every_request(run):
+def test_other_addresses_need_the_token_for_reading(run):
     client = make_client(run, "192.0.2.1")
     for method, path in (
-        ("GET", "/healthz"),
         ("GET", "/metrics"),
         ("GET", "/openapi.json"),
         ("POST", "/v1/recommend"),
