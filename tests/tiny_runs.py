@@ -56,7 +56,7 @@ def set_export_time(workdir):
 
 
 def get_served_ids(run, user="ann"):
-    return set(run.recommend(user, k=100, include_seen=True).list_id)
+    return set(run.recommend(user, k=100, include_seen=True, distinct=False).list_id)
 
 
 def damage_checkpoint(workdir):

@@ -245,11 +245,12 @@ class RequestEncoder:
         request, indices = self._request, self._users.catalog_indices
         owned = csr.take_rows(self._catalog.owned, indices)
         disliked = csr.take_rows(self._context.disliked_lists, indices)
-        if self._events.dislikes is not None:
-            disliked = self._events.dislikes.apply_changes(disliked)
+        recent_dislikes = None
+        if (events := self._events.dislikes) is not None:
+            disliked, recent_dislikes = events.apply_changes(disliked), events.order_additions(disliked.shape)
         hidden = [owned, disliked] if request.include_seen else [followed, owned, disliked]
-        if disliked.nnz:
-            hidden.append(self._context.duplicates.find_duplicates(disliked))
+        if (originals := disliked if request.distinct else recent_dislikes) is not None and originals.nnz:
+            hidden.append(self._context.duplicates.find_duplicates(originals))
         if request.distinct:
             known_duplicates = self._context.duplicates.find_duplicates(
                 followed + owned if owned.nnz else followed

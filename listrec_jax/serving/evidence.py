@@ -24,11 +24,13 @@ class Evidence:
         self._is_private_item = snapshot.context.is_private_item
         (self._user,) = history.get_user_indices(unknown=UNKNOWN_USER_INDEX)
 
-    def _exceeds_chance(self, first: np.ndarray, second: np.ndarray, ratio: float) -> float:
+    def _exceeds_chance(self, first: np.ndarray, second: np.ndarray, ratio: float, lists: list[int]) -> float:
         """Returns the cosine of two sets of users, or 0 unless they share `ratio` times what chance gives."""
         shared = intersect_sorted(first, second)
+        for user in (self._user, *self._catalog.owners[lists]):  # An owner is among a list's followers.
+            shared = shared[shared != user]
         expected_count = len(first) * len(second) / self._data.user_count
-        if np.count_nonzero(shared != self._user) < MIN_SHARED_COUNT or len(shared) < ratio * expected_count:
+        if len(shared) < max(MIN_SHARED_COUNT, ratio * expected_count):
             return 0.0
         return len(shared) / math.sqrt(len(first) * len(second))
 
@@ -36,7 +38,10 @@ class Evidence:
         """Returns the cosine of two lists' followers, or 0 if too few other users follow both."""
         followers = self._data.list_followers
         return self._exceeds_chance(
-            csr.get_row(followers, first_list)[0], csr.get_row(followers, second_list)[0], 1
+            csr.get_row(followers, first_list)[0],
+            csr.get_row(followers, second_list)[0],
+            1,
+            [first_list, second_list],
         )
 
     def shares_users(self, item: int, list_index: int) -> bool:
@@ -45,7 +50,7 @@ class Evidence:
             csr.get_row(self._data.item_consumers, item)[0],
             csr.get_row(self._data.list_followers, list_index)[0],
         )
-        return self._exceeds_chance(consumers, followers, MIN_RELATED_RATIO) > 0
+        return self._exceeds_chance(consumers, followers, MIN_RELATED_RATIO, [list_index]) > 0
 
     def relates_item_to_list(self, item: int, list_index: int) -> bool:
         return (

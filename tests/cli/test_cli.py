@@ -71,7 +71,7 @@ def test_titles_are_escaped_in_report_and_csv(cli, bookclub_workdir, tmp_path, m
     report = (bookclub_workdir / "report.html").read_text("utf-8")
     assert "&lt;b&gt;Poems&lt;/b&gt; &amp; songs" in report and "<b>" not in report
 
-    command = "recommend", f"--workdir={bookclub_workdir}", "--users=u1,nan"
+    command = "recommend", f"--workdir={bookclub_workdir}", "--users=u1,nan", "--distinct=false"
     for suffix in ("csv", "jsonl"):
         assert cli(*command, f"--output={tmp_path}/output.{suffix}")[0] == 0
     written = parse_csv((tmp_path / "output.csv").read_text("utf-8"))
@@ -95,7 +95,7 @@ def test_ids_from_flags_and_files(get_list_ids, write_files):
     )
     assert get_list_ids("--users_file=users.txt", "--allow_file=allow.csv") == ["poems", "poems", "voyages"]
     assert get_list_ids("--items=NA,null", "--k=1", "--add_lists=new.csv") == ["mine"]
-    restrictions = "--block=voyages", "--withdraw=poems"
+    restrictions = "--block=voyages", "--withdraw=poems", "--distinct=false"
     assert get_list_ids("--users=u3", "--include_seen", *restrictions) == ["spies", "spies-again"]
     assert get_list_ids("--similar_to=spies", "--k=1") == ["spies-again"]
     assert get_list_ids("--for_item=NA") == ["poems"]
@@ -121,7 +121,7 @@ def test_repeated_restrictions_all_apply(get_list_ids, write_files, name, flags)
             "u3_voyages.csv": "user_id,list_id\nu3,voyages\n",
         }
     )
-    assert get_list_ids("--users=u3", *flags.format(name=name).split()) == ["spies-again"]
+    assert get_list_ids("--users=u3", "--distinct=false", *flags.format(name=name).split()) == ["spies-again"]
 
 
 def test_add_lists_applies_titles_owners_and_recommendable(cli, bookclub_workdir, write_files):
@@ -132,7 +132,9 @@ def test_add_lists_applies_titles_owners_and_recommendable(cli, bookclub_workdir
         }
     )
     flags = "--add_lists=first.csv --add_lists=second.csv --users=u1,u3,zed --allow=own,private,new"
-    results = parse_csv(cli("recommend", f"--workdir={bookclub_workdir}", *flags.split())[1])
+    results = parse_csv(
+        cli("recommend", f"--workdir={bookclub_workdir}", *flags.split(), "--distinct=false")[1]
+    )
     assert set(zip(results.user_id, results.list_id, results.title, strict=True)) == {
         ("u1", "own", "Own"),
         ("u1", "new", ""),

@@ -166,7 +166,7 @@ def test_bookclub_gives_known_answers(tmp_path):
         support.train_run(name, support.CASES / "bookclub", tmp_path / name)
         for name in ("ind_credit", "max_credit")
     )
-    assert ind_credit.recommend("u1", k=2).list_id.tolist() == ["spies", "spies-again"]
+    assert ind_credit.recommend("u1", k=2, distinct=False).list_id.tolist() == ["spies", "spies-again"]
     results = max_credit.recommend("u1", k=2)
     assert (results.list_id.tolist(), results.score.tolist()) == (["spies", "poems"], [2, 1])
     with pytest.raises(listrec.ListrecError, match="need item text"):

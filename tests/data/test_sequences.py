@@ -83,8 +83,7 @@ def test_score_gets_the_order_of_the_tables_and_then_of_the_request(train_record
     list_items = ROWS.rename(columns={"query": "list_id"}).drop(columns="timestamp")
     run = train_model(task, refit, user_items=user_items, list_items=list_items)
     get_ids = functools.partial(get_item_ids, kind="items" if task == "recommend_lists" else "lists")
-    lengths = (8, 9) if task == "complete_lists" else (8, 8)
-    assert [get_ids(histories) for histories in calls[:2]] == [EXPECTED["q00"][:length] for length in lengths]
+    assert [get_ids(histories) for histories in calls[:2]] == [EXPECTED["q00"][:length] for length in (8, 9)]
 
     query = {"lists" if task == "complete_lists" else "users": "q07"}
     run.recommend(**query)

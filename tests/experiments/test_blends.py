@@ -12,7 +12,7 @@ from listrec_jax.errors import UnsupportedError
 
 
 def get_scores(run, **request):
-    return run.recommend(**request, k=200).set_index("list_id").score
+    return run.recommend(**request, k=200, distinct=False).set_index("list_id").score
 
 
 def test_score_is_the_weighted_sum_of_the_members_alone(get_trained_workdir):

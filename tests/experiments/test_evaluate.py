@@ -15,7 +15,7 @@ from listrec_jax import ListrecError
 def compute_recall(run, pairs, k):
     """Returns recall by user, from what `recommend` serves."""
     truth = pd.DataFrame(sorted(pairs), columns=["user_id", "list_id"])
-    results = nights.get_pairs(run.recommend(truth.user_id.unique(), k=k, fallback=True))
+    results = nights.get_pairs(run.recommend(truth.user_id.unique(), k=k, fallback=True, distinct=False))
     return truth.assign(is_hit=[pair in results for pair in sorted(pairs)]).groupby("user_id").is_hit.mean()
 
 

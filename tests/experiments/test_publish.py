@@ -64,14 +64,14 @@ def test_refitted_run_is_judged_as_before_the_refit_on_pairs_that_the_live_model
     candidate = support.train_run(
         "list_knn", nights.make_new_dataset(user_lists=train_follows), tmp_path / "train"
     )
-    candidate_ndcg = compute_ndcg(candidate.recommend(users, block=block), truth)
+    candidate_ndcg = compute_ndcg(candidate.recommend(users, block=block, distinct=False), truth)
     old_run, rows = listrec.load(tmp_path / "old"), []
     for user in users:
         history = [
             *train_follows.list_id[train_follows.user_id == user],
             *[support.OWNED] * (user == support.OWNER),
         ]
-        rows.append(old_run.recommend(lists=history, block=block[user]).assign(user_id=user))
+        rows.append(old_run.recommend(lists=history, block=block[user], distinct=False).assign(user_id=user))
     live_ndcg = compute_ndcg(pd.concat(rows), truth)
     p_value = stats.ttest_rel(candidate_ndcg, live_ndcg).pvalue
     assert details == (

@@ -90,7 +90,7 @@ def make_dataset(follows):
 def test_model_is_tested_after_a_fit_on_all_of_a_given_training_set(given_split, tmp_path):
     train, test = (given_split.query("split == @name") for name in ("train", "test"))
     oracle = support.train_run("ease", make_dataset(train), tmp_path / "oracle")
-    results = oracle.recommend(test.user_id.unique(), k=20, fallback=True)
+    results = oracle.recommend(test.user_id.unique(), k=20, fallback=True, distinct=False)
     hit_counts = results.merge(test).groupby("user_id").size()
     expected = (hit_counts / test.groupby("user_id").size()).fillna(0).mean()
 

@@ -185,7 +185,7 @@ def test_restriction_that_cannot_apply_to_a_dataset_is_an_error(tmp_path, settin
 
 
 def test_lists_rated_below_min_rating_are_stored_as_disliked(tmp_path):
-    (tmp_path / "list_items.csv").write_text("list_id,item_id\na,1\nb,1\nc,1\n")
+    (tmp_path / "list_items.csv").write_text("list_id,item_id\na,1\nb,2\nc,3\n")
     (tmp_path / "user_lists.csv").write_text("user_id,list_id,rating\nann,a,5\nann,b,2\nbob,b,4\n")
     run = support.train_run("glb", tmp_path, tmp_path / ".run", data__min_rating=3)
     artifact = run_directory.load_finished_artifact(run.workdir)

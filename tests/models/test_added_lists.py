@@ -26,7 +26,9 @@ def test_added_copy_ranks_next_to_its_original(get_trained_workdir, name):
     list_id = run.lists.query("recommendable").nlargest(3, "popularity").list_id.iloc[-1]
     items = support.make_small_tables()["list_items"].query("list_id == @list_id").item_id.tolist()
     run.add_lists({"copy": items}, persist=False)
-    ranks = run.recommend(run.users[:20], k=200, include_seen=True).pivot_table("rank", "user_id", "list_id")
+    ranks = run.recommend(run.users[:20], k=200, include_seen=True, distinct=False).pivot_table(
+        "rank", "user_id", "list_id"
+    )
     assert (ranks["copy"] - ranks[list_id]).abs().mean() <= 3
 
 

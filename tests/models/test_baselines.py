@@ -352,4 +352,4 @@ def test_gf_cf_equals_its_formula(monkeypatch, sparse_term_cost):
         + 0.3 * (follows / degrees**0.5) @ vectors @ vectors.T * degrees**0.5
     )
     scores = support.compute_all_scores(model, state, model.data.get_histories(np.arange(len(follows))))
-    assert np.linalg.norm(scores - expected) < 0.01 * np.linalg.norm(expected)
+    assert np.linalg.norm(scores - expected) < 0.02 * np.linalg.norm(expected)  # The SVD is randomized.

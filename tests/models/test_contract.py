@@ -72,7 +72,7 @@ def test_results_are_masked_distinct_and_sorted(run):
 
 
 def test_model_recovers_synthetic_cliques(name, tmp_path):
-    rounds = listrec.load_config(name).train.rounds
+    rounds = listrec.load_config("als" if name == "blend" else name).train.rounds
     run = support.train_run(
         name,
         make_clique_dataset(),
@@ -91,14 +91,19 @@ def test_bookclub_case(name, tmp_path):
     settings = {"model__dim": 64} if name == "bpr" else {}  # More dimensions than there are lists.
     run = support.train_run(name, support.CASES / "bookclub", tmp_path, **settings)
     assert "too little" in run.metrics["split"] and "test" not in run.metrics
-    results = run.recommend(["u2", "u3"], k=50, explain=True)
+    results = run.recommend(["u2", "u3"], k=50, explain=True, distinct=False)
+    assert sorted(run.recommend("u3").list_id) == ["poems", "voyages"]
     assert set(results.user_id) == {"u3"} and np.isfinite(results.score).all()
     assert sorted(results.list_id) == ["poems", "spies-again", "voyages"]
     assert run.recommend("u3", allow=["spies", "poems"]).list_id.tolist() == ["poems"]
     assert run.recommend("u2", variety=0.5, explain=True).empty
     with pytest.raises(listrec.ListrecError, match="'zed'"):
         run.recommend(["u1", "zed"])
-    assert pickle.loads(pickle.dumps(run)).recommend(["u2", "u3"], k=50, explain=True).equals(results)
+    assert (
+        pickle.loads(pickle.dumps(run))
+        .recommend(["u2", "u3"], k=50, explain=True, distinct=False)
+        .equals(results)
+    )
 
 
 def test_cold_start_users(run, name):
@@ -219,7 +224,7 @@ def test_added_and_edited_lists(run, name):
     run.add_lists(contents, titles={"other": "Other"})
 
     def rank_added_lists():
-        return run.recommend("u017", allow=list(contents), explain=True).list_id.tolist()
+        return run.recommend("u017", allow=list(contents), explain=True, distinct=False).list_id.tolist()
 
     assert rank_added_lists().index("twin-a") < rank_added_lists().index("twin-b")
     if name not in NON_PERSONALIZED:

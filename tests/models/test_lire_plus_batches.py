@@ -193,7 +193,7 @@ def test_gradients_match_dense_autodiff_for_any_microbatches():
         logits = objective.compute_logits(params, embeddings, batch._replace(signal_values=()))
         user_gates = params.user_gate_weights @ batch.history_statistics.mT
         list_gates = 1 + 0.3 * params.list_gate_weights @ batch.list_statistics.mT
-        list_gates = list_gates.at[:, 3:, : layout.cold_count].set(0)
+        list_gates = list_gates.at[:, -2:, : layout.cold_count].set(0)
         logits += jnp.einsum(
             "gfu,gfl,fgul->gul", user_gates, list_gates, batch.signal_values, precision="highest"
         )

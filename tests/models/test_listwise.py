@@ -103,7 +103,7 @@ def test_set_encoder_learns_resumes_serves_explains_and_updates(tmp_path):
 
     items = support.make_small_tables()["list_items"].query("list_id == @best").item_id.tolist()
     run.add_lists({"copy": items}, persist=False)
-    assert "copy" in set(run.recommend(**request | {"k": 20}, explain=True).list_id)
+    assert "copy" in set(run.recommend(**request | {"k": 20, "distinct": False}, explain=True).list_id)
 
     update = train(
         workdir=tmp_path / "update", settings=settings | {"train.init_from": run.workdir, "seed": 1}

@@ -18,7 +18,7 @@ KEY = jax.random.PRNGKey(1)
 ITERATIVE_MODELS = [
     name
     for name, model in registry.REGISTRY.items()
-    if model.advance is not Model.advance and not hasattr(model, "replaces")
+    if model.advance is not Model.advance and not hasattr(model, "replaces") and name in support.CONFIGS
 ]
 
 

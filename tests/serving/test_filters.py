@@ -105,11 +105,13 @@ def test_max_per_with_variety_fills_k(run):
 
 def test_max_per_selects_the_best_feasible_list_at_each_coverage_step(dataset, tmp_path):
     run, max_per = support.train_run("max_credit", dataset, tmp_path), {"language": 2, "owner_id": 1}
-    for user_id, actual in run.recommend(USER_IDS[:3], k=6, max_per=max_per).groupby("user_id"):
+    for user_id, actual in run.recommend(USER_IDS[:3], k=6, max_per=max_per, distinct=False).groupby(
+        "user_id"
+    ):
         selected = []
         for _ in range(6):
             feasible = [key for key in LISTS.index if scan_with_caps([*selected, key], max_per)[-1] == key]
-            expected = run.recommend(user_id, k=len(selected) + 1, allow=selected + feasible)
+            expected = run.recommend(user_id, k=len(selected) + 1, allow=selected + feasible, distinct=False)
             selected = expected.list_id.tolist()
         assert actual.list_id.tolist() == selected
         np.testing.assert_allclose(actual.score, expected.score, atol=1e-4)

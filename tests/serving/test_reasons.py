@@ -104,7 +104,7 @@ def test_wording(workdir, request_arguments, list_id, expected):
 def test_added_list_is_not_called_popular(workdir):
     run = listrec.load(workdir)
     run.add_lists({"copy": ["e"]}, persist=False)
-    assert run.recommend("ann", k=3, explain=True).reason_type.tolist() == [
+    assert run.recommend("ann", k=3, explain=True, distinct=False).reason_type.tolist() == [
         "has_listed_items",
         "popular",
         "new",
@@ -126,3 +126,11 @@ def test_reason_ids_are_written_as_arrays(workdir, cli, tmp_path, suffix):
 def test_parquet_schema_does_not_depend_on_the_reasons(workdir, cli, tmp_path):
     cli("recommend", f"--workdir={workdir}", "--explain", f"--output={tmp_path / 'popular.parquet'}")
     assert pq.read_schema(tmp_path / "popular.parquet").field("reason_ids").type == pa.list_(pa.string())
+
+
+def test_popular_is_the_last_resort_and_related_needs_evidence(get_trained_workdir):
+    run = listrec.load(get_trained_workdir("lire_plus"))
+    assert (run.recommend(run.users[:40], explain=True).reason_type == "popular").mean() < 0.25
+    run.add_lists({"empty": []}, titles={"empty": "discoveries"}, persist=False)
+    results = run.recommend(run.users[:40], allow="empty", explain=True)
+    assert len(results) == 40 and not results.reason_type.str.startswith("related").any()

@@ -141,8 +141,8 @@ def test_unknown_owner_is_never_recommended_their_list(run):
         {"items": {"zed": [3]}},
         {"include_seen": True, "explain": True},
     ):
-        assert get_list_ids(run, "zed", **arguments) == PUBLIC_IDS
-    results = run.recommend(all_users=True, allow="new")
+        assert get_list_ids(run, "zed", distinct=False, **arguments) == PUBLIC_IDS
+    results = run.recommend(all_users=True, allow="new", distinct=False)
     assert results.user_id.tolist() == ["1", "2", "3"]
 
 

@@ -57,7 +57,7 @@ def test_edits_apply(run):
     assert "fans" not in run.similar_lists(all_lists=True).to_csv()
     for list_id in ("fans", "private", "unknown"):
         with pytest.raises(listrec.ListrecError, match=f"unknown, empty or not recommendable: '{list_id}'"):
-            run.similar_lists(["a", list_id])
+            run.similar_lists(list_id)
 
 
 @pytest.mark.parametrize(

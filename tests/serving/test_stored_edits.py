@@ -29,7 +29,9 @@ def live(workdir, tmp_path):
 def get_items(run, list_id):
     """Returns the items of a list, one character each, as requests see them."""
     known_ids = sorted(run.items.item_id)
-    return "".join(item for item in known_ids if list_id in set(run.lists_for_item(item, k=100).list_id))
+    return "".join(
+        item for item in known_ids if list_id in set(run.lists_for_item(item, k=100, distinct=False).list_id)
+    )
 
 
 def get_title(run, list_id):
@@ -257,7 +259,7 @@ def test_list_that_entered_and_left_the_tables_is_gone_and_its_rows_are_removed(
     for name in ("with_new", "first", "first"):
         publish_run(make_tiny_run(name), live)
     assert get_served_ids(listrec.load(live)) == FIRST_IDS
-    assert {entry.field for entry in log_store.LogStore(live).read_entries()} == {"deleted"}
+    assert {entry.field for entry in log_store.LogStore(live).read_entries()} == {"deleted", "cleared"}
 
 
 def test_edited_list_keeps_its_restrictions_in_a_model_that_lacks_it(live, make_tiny_run):

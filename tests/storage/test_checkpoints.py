@@ -140,7 +140,7 @@ def test_plugin_classes_resolve_to_those_of_the_model(tmp_path):
     first, second = (runpy.run_path(tmp_path / "plugin.py", run_name=name) for name in ("first", "second"))
     assert type(round_trip(first["PluginState"](1), tmp_path / "checkpoint")) is second["PluginState"]
     for namespace in (first, second):
-        restored = load_checkpoint(tmp_path / "checkpoint", ClassFinder(namespace["PluginModel"]))
+        restored = load_checkpoint(tmp_path / "checkpoint", ClassFinder([namespace["PluginModel"]]))
         assert type(restored.tree["params"]) is namespace["PluginState"]
 
 

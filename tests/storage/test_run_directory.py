@@ -68,10 +68,10 @@ def test_newer_format_is_rejected(workdir):
 
 def test_last_checkpoint_survives_a_full_disk(tmp_path):
     directory = run_directory.RunDirectory(tmp_path)
-    directory.save_round_checkpoint(Checkpoint({"state": np.arange(3)}, {}))
+    directory.save_round_checkpoint(Checkpoint({"state": np.arange(3)}, {"member": "glb"}))
     with support.limit_file_size(2**20), pytest.raises(ListrecError, match="could not write"):
         directory.save_round_checkpoint(Checkpoint({"state": np.arange(2**19)}, {}))
-    assert directory.load_round_checkpoint("glb").tree["state"].tolist() == [0, 1, 2]
+    assert directory.load_round_checkpoint({"name": "glb"}).tree["state"].tolist() == [0, 1, 2]
     assert not list(tmp_path.rglob("*.partial"))
 
 

@@ -96,9 +96,9 @@ def test_attribute_can_have_several_values(tmp_path, genres, separator):
     dataset = listrec.from_frames(**tables, list_attributes="genres", attribute_separator=separator)
     run = support.train_run("pif", dataset, tmp_path)
     run.add_lists({"d": ["y"]}, attributes={"d": {"genres": ["Horror", "Comedy"]}})
-    assert set(run.recommend("ann", where={"genres": "Comedy"}).list_id) == {"a", "b", "d"}
-    assert set(run.recommend("ann", where={"genres": "Comedy|Drama"}).list_id) == {"a"}
-    assert set(run.recommend("ann", max_per={"genres": 1}).list_id) == {"a"}
+    assert set(run.recommend("ann", distinct=False, where={"genres": "Comedy"}).list_id) == {"a", "b", "d"}
+    assert set(run.recommend("ann", distinct=False, where={"genres": "Comedy|Drama"}).list_id) == {"a"}
+    assert set(run.recommend("ann", distinct=False, max_per={"genres": 1}).list_id) == {"a"}
 
 
 @pytest.mark.parametrize("metadata", ["", "List export v7\nDate,Name,URL\n2024-01-31,Mine,list-url\n\n"])

@@ -112,8 +112,8 @@ def test_damaged_run_sigkill_and_graceful_shutdown(live, make_tiny_run, monkeypa
     """The scenarios share two servers, because starting one takes seconds."""
     copy_run = live_directory._copy_run
 
-    def copy_and_damage(source, target):
-        artifact = copy_run(source, target)
+    def copy_and_damage(source, target, erasures):
+        artifact = copy_run(source, target, erasures)
         damage_checkpoint(target)
         return artifact
 
