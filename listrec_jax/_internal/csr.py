@@ -24,14 +24,14 @@ def make_empty(height: int, width: int) -> csr_array:
     return csr_array((height, width), dtype=np.float32)
 
 
-_get_template = functools.lru_cache(maxsize=16)(make_empty)
+get_shared_empty = functools.lru_cache(maxsize=16)(make_empty)
 
 
 def _build_unchecked(
     values: np.ndarray, columns: np.ndarray, row_starts: np.ndarray, width: int
 ) -> csr_array:
     """Returns a matrix of consistent arrays. SciPy's validation would take a third of a request's time."""
-    matrix = copy.copy(_get_template(len(row_starts) - 1, width))
+    matrix = copy.copy(get_shared_empty(len(row_starts) - 1, width))
     matrix.data, matrix.indices, matrix.indptr = values, columns, row_starts
     return matrix
 

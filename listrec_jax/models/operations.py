@@ -17,7 +17,7 @@ from listrec_jax.types import PyTree
 
 
 def scores_each_list(model: Model) -> bool:
-    return not isinstance(model, abilities.SelectsSets)
+    return not hasattr(model, "rank_lists")  # Checking the protocol would take several percent of a request.
 
 
 def has_additive_scores(model: Model) -> bool:
@@ -42,7 +42,7 @@ def rank_lists(
     callback: ScoreCallback | None = None,
 ) -> Ranking:
     """Returns the best `k` lists that `mask` allows for each history."""
-    if isinstance(model, abilities.SelectsSets):
+    if hasattr(model, "rank_lists"):
         return model.rank_lists(state, histories, mask, k, None)
     return rank_top_k(model.score(state, histories), mask, model.data.tie_break_order, k, callback)
 
@@ -58,7 +58,7 @@ def find_scorable_lists(model: Model) -> np.ndarray:
 
 def find_usable_histories(model: Model, histories: Histories) -> np.ndarray:
     """Returns, for each history, whether it has anything that `model` reads."""
-    if isinstance(model, abilities.FiltersHistories):
+    if hasattr(model, "has_usable_history"):
         return model.has_usable_history(histories)
     has_items = csr.count_per_row(histories.items) > 0
     has_lists = csr.count_per_row(histories.lists) > 0

@@ -242,23 +242,22 @@ class RequestEncoder:
 
     def _find_hidden_lists(self, followed: csr_array) -> csr_array:
         """Returns [users, lists] what each user owns, dislikes or has seen, and its near-duplicates."""
-        request, indices = self._request, self._users.catalog_indices
-        owned = csr.take_rows(self._catalog.owned, indices)
-        disliked = csr.take_rows(self._context.disliked_lists, indices)
-        recent_dislikes = None
-        if (events := self._events.dislikes) is not None:
-            disliked, recent_dislikes = events.apply_changes(disliked), events.order_additions(disliked.shape)
+        request, duplicates, events = self._request, self._context.duplicates, self._events.dislikes
+        owned, disliked = (
+            csr.take_rows(matrix, self._users.catalog_indices)
+            if matrix.nnz
+            else csr.get_shared_empty(*followed.shape)
+            for matrix in (self._catalog.owned, self._context.disliked_lists)
+        )
+        if events is not None:
+            disliked = events.apply_changes(disliked)
         hidden = [owned, disliked] if request.include_seen else [followed, owned, disliked]
-        if (originals := disliked if request.distinct else recent_dislikes) is not None and originals.nnz:
-            hidden.append(self._context.duplicates.find_duplicates(originals))
-        if request.distinct:
-            known_duplicates = self._context.duplicates.find_duplicates(
-                followed + owned if owned.nnz else followed
-            )
-            hidden.append(
-                csr.remove_entries(known_duplicates, followed) if request.include_seen else known_duplicates
-            )
-        return functools.reduce(operator.add, [matrix for matrix in hidden[1:] if matrix.nnz], hidden[0])
+        if events is not None and not request.distinct:
+            hidden.append(duplicates.find_duplicates(events.order_additions(followed.shape)))
+        if request.distinct and len(duplicates.lists):
+            similar = duplicates.find_duplicates(_add_matrices([followed, owned, disliked]))
+            hidden.append(csr.remove_entries(similar, followed) if request.include_seen else similar)
+        return _add_matrices(hidden)
 
     def _encode_list_mask(self, ids: object, argument: str) -> np.ndarray:
         mask = np.zeros(len(self._catalog.lists), bool)
@@ -333,6 +332,10 @@ class RequestEncoder:
         elif value is not None:
             weights[:] = _check_weight(value, argument)
         return weights
+
+
+def _add_matrices(matrices: list[csr_array]) -> csr_array:
+    return functools.reduce(operator.add, [matrix for matrix in matrices[1:] if matrix.nnz], matrices[0])
 
 
 def _check_weight(weight: object, argument: str, location: str = "") -> float:

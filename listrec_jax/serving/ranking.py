@@ -88,7 +88,7 @@ def rank_request(
     # Caps apply to the pool, so every subset that reranking selects keeps them.
     pool = rank_with_filters(rank_rows, request.mask, request, pool_size, scores_each_list=scores_each_list)
     if not variety:
-        columns = np.broadcast_to(np.arange(end), pool.lists.shape)[:, page.offset :]
+        columns = np.arange(end)[None, page.offset :].repeat(len(histories), axis=0)
         return RankingResult(pool.skip_ranks(page.offset), pool, columns, is_personalized)
 
     reranked = reranking.rerank_in_stages(pool, model.data.list_items, histories.lists, end, variety=variety)
