@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
         name: name for name in ("lire_plus", "gf_cf", "transitions", "lire_seq", *WITHOUT_FOLLOWS)
     }
     members |= {name: load_config(name, {"task": "predict_ratings"}) for name in ("als", "fm", "list_knn")}
+    members["fm_clicks"] = load_config("fm", {"task": "predict_clicks"})
     config = blend(members)
     config.label = "auto"
     config.model.update(select_members=True, without_follows=WITHOUT_FOLLOWS)

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from listrec_jax.data.dataset import TableRows as TableRows
     from listrec_jax.data.dataset import Vocabulary as Vocabulary
     from listrec_jax.data.export_times import ExportTimes as ExportTimes
+    from listrec_jax.data.features import AttributeEncoder as AttributeEncoder
     from listrec_jax.data.id_matching import CatalogMapping as CatalogMapping
     from listrec_jax.data.id_matching import IndexMapping as IndexMapping
     from listrec_jax.data.interactions import Feedback as Feedback
     from listrec_jax.data.interactions import Histories as Histories
+    from listrec_jax.data.profiles import Profiles as Profiles
     from listrec_jax.data.readers.layouts import from_frames as from_frames
     from listrec_jax.data.readers.layouts import read as read
     from listrec_jax.data.readers.tfds import download as download
@@ -119,6 +121,8 @@ _EXPORT_MODULES = {
     "CaptionedTable": "reporting.tables",
     "DeviceScores": "retrieval.scores",
     "Verdict": "reporting.verdict",
+    "Profiles": "data.profiles",
+    "AttributeEncoder": "data.features",
     "Sequences": "data.sequences",
     "LirePlus": "models.lire_plus.model",
     "Request": "serving.request",

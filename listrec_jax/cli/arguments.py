@@ -27,7 +27,8 @@ SETTINGS_HELP = """\
 --config.NAME=VALUE changes any setting, for example:
   --config.data.path=DIR     a directory of tables, a benchmark directory or a Stack Exchange dump
   --config.data.name=youshu  a public data set, downloaded once
-  --config.task=TASK         recommend_lists, recommend_items, complete_lists or predict_ratings
+  --config.task=TASK         recommend_lists, recommend_items, complete_lists,
+                             predict_ratings or predict_clicks
   --config.seed=1  --config.model.dim=32  --config.eval.ks=10,50
 """
 PARSER_OPTIONS: dict[str, Any] = {

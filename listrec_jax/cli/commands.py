@@ -13,7 +13,6 @@ from listrec_jax._internal.plugins import load_plugins
 from listrec_jax.cli.operations import run_embeddings, run_erase, run_evaluate, run_publish, run_record
 from listrec_jax.cli.output import format_table, write_metrics, write_output
 from listrec_jax.cli.recommend import run_predict, run_recommend, run_search
-from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.recommender import Recommender
 
@@ -42,8 +41,7 @@ def run_train(config: "ConfigLike", settings: "Settings", workdir: str | None) -
         _write_comparison(result)
         return
     write_metrics(result.metrics)
-    if inputs.is_demo(listrec.load_config(config, settings), None):
-        task = TASKS[result.task]
+    if inputs.is_demo(listrec.load_config(config, settings), None) and not (task := result.roles).prediction:
         request: dict[str, Any] = {f"{task.query}s": result.query_ids[:_DEMO_SAMPLE_SIZE]}
         sample = result.recommend(**request, k=_DEMO_SAMPLE_SIZE, explain=True)
         table = format_table(sample[[task.query_column, "rank", "title", "reason"]])

@@ -15,7 +15,7 @@ type FlagIds = list[str] | dict[str, list[str]]
 """Ids for every user, or by user id."""
 
 _TEXT_SUFFIXES = (".txt", "")
-_ID_COLUMNS = {"users": "user_id", "items": "item_id", "lists": "list_id"}
+_ID_COLUMNS = {"users": "user_id", "items": "item_id", "lists": "list_id", "friends": "friend_id"}
 
 
 def collect_ids(name: str, flag_ids: list[str] | None, paths: Sequence[Path], task: Task) -> FlagIds | None:

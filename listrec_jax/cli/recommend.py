@@ -19,7 +19,7 @@ from listrec_jax.cli import id_files
 from listrec_jax.cli.output import format_table, write_output
 from listrec_jax.cli.recommend_flags import ID_FLAGS
 from listrec_jax.data.readers.list_edits import read_list_edits
-from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS, Task
+from listrec_jax.data.tasks import RECOMMEND_LISTS, Task
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.request import (
     ListsForItemRequest,
@@ -36,7 +36,7 @@ def run_recommend(options: Namespace) -> None:
     suffix = _get_output_suffix(options.output)
     flags = vars(options)
     recommender = listrec.load(options.workdir)
-    task = TASKS[recommender.task]
+    task = recommender.roles
     ids = {name: id_files.collect_ids(name, flags[name], flags[f"{name}_file"], task) for name in ID_FLAGS}
     for path in options.add_lists:
         edits = read_list_edits(path, recommender.list_attributes)
@@ -94,8 +94,10 @@ def _format_reason_ids(reason_ids: pd.Series, suffix: str) -> pd.Series:
 
 
 def _build_request(options: Namespace, ids: dict[str, Any], task: Task) -> ResultFilter:
-    values = vars(options) | ids | _collect_filters(options)
-    given = {
+    values = (
+        vars(options) | ids | _collect_filters(options) | {"attributes": _collect_values(options.attributes)}
+    )
+    given: dict[str, Any] = {
         field.name: values[field.name]
         for field in dataclasses.fields(Request)
         if values[field.name] != field.default
@@ -121,10 +123,15 @@ def _build_request(options: Namespace, ids: dict[str, Any], task: Task) -> Resul
 
 def _collect_filters(options: Namespace) -> dict[str, Any]:
     """Repeated values of one column add up in `--where`; in `--max_per`, the lowest limit applies."""
-    where: dict[str, list[str]] = defaultdict(list)
-    for column, values in options.where or ():
-        where[column] += values
-    return {"where": where or None, "max_per": dict(sorted(options.max_per or (), reverse=True)) or None}
+    max_per = dict(sorted(options.max_per or (), reverse=True))
+    return {"where": _collect_values(options.where), "max_per": max_per or None}
+
+
+def _collect_values(flag_values: list[tuple[str, list[str]]] | None) -> dict[str, list[str]] | None:
+    by_column: dict[str, list[str]] = defaultdict(list)
+    for column, values in flag_values or ():
+        by_column[column] += values
+    return by_column or None
 
 
 def _check_flags(names: Iterable[str], request_class: type[ResultFilter], query_flag: str) -> None:

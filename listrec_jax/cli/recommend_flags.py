@@ -65,7 +65,7 @@ def add_predict_flags(parser: argparse.ArgumentParser) -> None:
         required=True,
         action=StoreOnce,
         metavar="FILE",
-        help="a table of user_id, item_id and optionally timestamp",
+        help="a table of user_id, item_id or list_id, and optionally timestamp and the context",
     )
 
 
@@ -75,7 +75,10 @@ _OPTIONS_BY_ANNOTATION: dict[object, dict[str, Any]] = {
     **{annotation: {"action": StoreOnce} for annotation in ("str", "str | None", "Id | None")},
     "float": {"type": float},
     "PerUserWeight": {"type": float},
-    "Where": {"action": "append", "type": _parse_where, "metavar": "COLUMN=VALUES"},
+    **{
+        annotation: {"action": "append", "type": _parse_where, "metavar": "COLUMN=VALUES"}
+        for annotation in ("Where", "UserAttributes")
+    },
     "MaxPer": {"action": "append", "type": _parse_max_per, "metavar": "COLUMN=N"},
 }
 

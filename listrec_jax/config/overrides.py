@@ -24,6 +24,8 @@ _TYPE_DESCRIPTIONS = {
 _TEXT_SEQUENCE_KEYS = (
     "data.list_attributes",
     "data.item_attributes",
+    "data.user_attributes",
+    "data.context",
     "data.split_times",
     "model.without_follows",
 )

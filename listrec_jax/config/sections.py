@@ -62,6 +62,10 @@ class DataConfig(ConfigSection):
     item_attributes: Annotated[
         tuple[str, ...], Setting("Likewise of `items`, for the tasks that recommend items.")
     ] = ()
+    user_attributes: Annotated[
+        tuple[str, ...], Setting("The columns of `users` that models read. Without any, it is not read.")
+    ] = ()
+    context: Annotated[tuple[str, ...], Setting("Further columns of `impressions`, such as the slot.")] = ()
     attribute_separator: Annotated[
         str | None, Setting("What separates several values of an attribute in one cell. By default, `|`.")
     ] = None
@@ -132,6 +136,9 @@ class GeneratedDataConfig(ConfigSection):
     ]
     items_per_user: Annotated[float, Setting("Mean items consumed.")] = _GENERATOR_DEFAULTS["items_per_user"]
     lists_per_user: Annotated[float, Setting("Mean lists followed.")] = _GENERATOR_DEFAULTS["lists_per_user"]
+    friends_per_user: Annotated[float, Setting("Mean friends; 0 generates no such table.")] = 0.0
+    impressions_per_user: Annotated[float, Setting("Mean impressions of lists; 0 generates none.")] = 0.0
+    user_attributes: Annotated[bool, Setting("Whether to generate the table `users`.")] = False
     seed: Annotated[int, Setting("Seed of the generator.")] = _GENERATOR_DEFAULTS["seed"]
 
 

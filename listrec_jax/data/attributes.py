@@ -1,7 +1,7 @@
 """Converts attributes to their stored form: one text with `VALUE_SEPARATOR` between the values."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,17 @@ from listrec_jax.data.categories import VALUE_SEPARATOR
 from listrec_jax.data.ids import normalize_id
 from listrec_jax.data.table import Table
 from listrec_jax.errors import ListrecError
+
+# The setting that keeps further columns of each table.
+ATTRIBUTE_SETTINGS = {
+    "lists": "list_attributes",
+    "items": "item_attributes",
+    "users": "user_attributes",
+    "impressions": "context",
+}
+
+type AttributeNames = Mapping[str, Sequence[str]]
+"""By table, the further columns to keep."""
 
 _ARRAY_TEXT = re.compile(r"""\[\s*(['"].*['"]|-?[\d.]+(,\s*-?[\d.]+)*)?\s*\]|\{[^:]*\}""")
 _ARRAY_ELEMENT = re.compile(r""""([^"]*)"|'([^']*)'(?=\s|,|$)|([^,\s][^,]*)""")

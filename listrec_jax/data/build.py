@@ -1,11 +1,12 @@
 """Builds a `Dataset` from the tables of any reader: normalizes the ids, validates them, and indexes them."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import numbers
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,24 +17,28 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax._internal.logs import logger
 from listrec_jax._internal.resources import check_index_range, get_cpu_count
-from listrec_jax.data import relations, tasks, validation
-from listrec_jax.data.attributes import read_attribute
+from listrec_jax.data import optional_tables, relations, tasks, validation
+from listrec_jax.data.attributes import ATTRIBUTE_SETTINGS, AttributeNames, read_attribute
 from listrec_jax.data.dataset import NO_OWNER, NO_PAIRS, Catalog, Dataset, Pairs, TableRows, Vocabulary
+from listrec_jax.data.features import hash_attributes
 from listrec_jax.data.indexing import UNKNOWN_INDEX, IdIndex, assign_indices, collect_ids
+from listrec_jax.data.optional_tables import FRIEND_IDS
+from listrec_jax.data.profiles import Profiles
 from listrec_jax.data.table import Table
 from listrec_jax.data.text import Corpus, join_texts
 from listrec_jax.errors import ListrecError
 
 # For each kind of id, its column in each table.
 _ID_COLUMNS = {
-    "user_id": {"user_items": "user_id", "user_lists": "user_id", "lists": "owner_id"},
-    "item_id": dict.fromkeys(("list_items", "user_items", "items"), "item_id"),
-    "list_id": dict.fromkeys(("list_items", "lists", "user_lists"), "list_id"),
+    "user_id": dict.fromkeys(("user_items", "user_lists", "friends", "users", "impressions"), "user_id")
+    | {"lists": "owner_id", FRIEND_IDS: "friend_id"},
+    "item_id": dict.fromkeys(("list_items", "user_items", "items", "impressions"), "item_id"),
+    "list_id": dict.fromkeys(("list_items", "lists", "user_lists", "impressions"), "list_id"),
 }
 
 
 class _Attributes:
-    """Reads the columns of `items` or `lists` in the order of the vocabulary. Repeated rows must agree."""
+    """Reads the columns of `items`, `lists` or `users` in the order of the ids. Repeated rows must agree."""
 
     def __init__(self, tables: Mapping[str, Table], name: str, index: IdIndex, notes: Counter[str]) -> None:
         self.table = tables.get(name, Table(name, pa.table({})))
@@ -77,19 +82,15 @@ class _Attributes:
 def build_dataset(
     tables: Mapping[str, Table],
     min_rating: float | None = None,
-    attribute_names: Sequence[str] = (),
-    item_attribute_names: Sequence[str] = (),
+    attribute_names: AttributeNames | None = None,
     attribute_separator: str | None = None,
 ) -> Dataset:
-    """Takes the tables by their standard names. A pair rated below `min_rating` is not a positive.
-
-    `attribute_names` are further columns of `lists` to keep, and `item_attribute_names` of `items`.
-    """
-    tables = _drop_empty_tables(tables)
+    """Takes the tables by their standard names. A pair rated below `min_rating` is not a positive."""
+    names = dict.fromkeys(ATTRIBUTE_SETTINGS, ()) | dict(attribute_names or {})
+    task_errors: dict[str, str] = {}
+    tables = _select_tables(tables, names, task_errors)
     validation.check_required_tables(tables)
     _check_min_rating(tables, min_rating)
-    _check_attribute_columns(tables, "list", attribute_names)
-    _check_attribute_columns(tables, "item", item_attribute_names)
     with ThreadPoolExecutor(get_cpu_count()) as pool:  # Arrow releases the GIL.
         users, items, lists = pool.map(lambda kind: _index_ids(tables, kind), _ID_COLUMNS)
 
@@ -103,13 +104,16 @@ def build_dataset(
         item_times = _parse_item_times(tables, list_rows)
     item_attributes = _Attributes(tables, "items", items, notes)
     list_attributes = _Attributes(tables, "lists", lists, notes)
+    user_attributes = _Attributes(tables, "users", users, notes).gather_attributes(
+        names["users"], attribute_separator
+    )
     catalog = dataclasses.replace(
         _build_catalog(users, lists, items, list_attributes, item_attributes),
-        attributes=list_attributes.gather_attributes(attribute_names, attribute_separator),
+        attributes=list_attributes.gather_attributes(names["lists"], attribute_separator),
+        profiles=Profiles(attributes=hash_attributes(user_attributes)),
     )
 
-    consumed = follows = disliked_items = disliked_lists = item_rows = NO_PAIRS
-    task_errors: dict[str, str] = {}
+    consumed = follows = disliked_items = disliked_lists = item_rows = friends = impressions = NO_PAIRS
     if "user_items" in tables:
         item_rows = _parse_item_rows(tables["user_items"], users, items, task_errors)
         consumed, disliked_items = relations.build_pairs(
@@ -129,10 +133,22 @@ def build_dataset(
         if item_rows.values is None or min_rating is not None:
             raise ListrecError(message)
         task_errors |= dict.fromkeys((tasks.RECOMMEND_LISTS.name, tasks.RECOMMEND_ITEMS.name), message)
+    if "friends" in tables:
+        friends = optional_tables.build_friends(tables["friends"], users, notes)
+    target = "list" if "impressions" in lists.indices else "item"
+    if (table := tables.get("impressions")) is not None:
+        targets = (lists if target == "list" else items).indices["impressions"]
+        notes["impressions of unknown lists, left out"] = int((targets == UNKNOWN_INDEX).sum())
+        context = optional_tables.read_context(table, names["impressions"], attribute_separator)
+        with _defer_errors(task_errors, tasks.PREDICT_CLICKS):
+            impressions = optional_tables.build_impressions(
+                table, users.indices["impressions"], targets, context
+            )
     times_by_table = {"user_items": consumed.times, "user_lists": follows.times, "list_items": item_times}
-    validation.check_timestamp_units(times_by_table)
+    validation.check_timestamp_units(times_by_table | {"friends": friends.times})
 
-    notes["lists with no items, never recommended"] = int((csr.count_per_row(item_positions) == 0).sum())
+    if "list_items" in tables:
+        notes["lists with no items, never recommended"] = int((csr.count_per_row(item_positions) == 0).sum())
     nonzero_notes = {cause: count for cause, count in notes.items() if count}
     for cause, count in nonzero_notes.items():
         if cause != relations.DISLIKED_ITEMS_NOTE:  # Whether that holds depends on the task.
@@ -153,19 +169,27 @@ def build_dataset(
         },
         disliked_items=disliked_items,
         rating_rows=relations.mask_low_ratings(item_rows, min_rating),
-        item_attributes=item_attributes.gather_attributes(item_attribute_names, attribute_separator),
+        item_attributes=item_attributes.gather_attributes(names["items"], attribute_separator),
         task_errors=task_errors,
-    )
+        impressions=impressions,
+        impression_target=target,
+    ).with_friends(friends)
 
 
 def _parse_item_rows(table: Table, users: IdIndex, items: IdIndex, task_errors: dict[str, str]) -> Pairs:
     """Returns the rows of user_items. An error that matters only to some tasks goes to `task_errors`."""
     rows = relations.parse_rows(table, users.indices["user_items"], items.indices["user_items"])
-    try:
+    with _defer_errors(task_errors, tasks.RECOMMEND_ITEMS, tasks.PREDICT_RATINGS):
         rows = rows._replace(split_indices=relations.parse_splits(table))
-    except ListrecError as error:
-        task_errors |= dict.fromkeys((tasks.RECOMMEND_ITEMS.name, tasks.PREDICT_RATINGS.name), str(error))
     return rows
+
+
+@contextlib.contextmanager
+def _defer_errors(task_errors: dict[str, str], *affected_tasks: tasks.Task) -> Iterator[None]:
+    try:
+        yield
+    except ListrecError as error:
+        task_errors |= {task.name: str(error) for task in affected_tasks}
 
 
 def _parse_item_times(tables: Mapping[str, Table], rows: Pairs) -> np.ndarray | None:
@@ -179,12 +203,26 @@ def _parse_item_times(tables: Mapping[str, Table], rows: Pairs) -> np.ndarray | 
         return None
 
 
-def _drop_empty_tables(tables: Mapping[str, Table]) -> dict[str, Table]:
+def _select_tables(
+    tables: Mapping[str, Table], attribute_names: AttributeNames, task_errors: dict[str, str]
+) -> dict[str, Table]:
+    """Returns the tables that have rows and can be used."""
     for name, table in tables.items():
         check_index_range(len(table), f"rows of {name}")
         if not len(table):
             logger.warning("%s has no rows", table.source)
-    return {name: table for name, table in tables.items() if len(table)}
+    selected = {name: table for name, table in tables.items() if len(table)}
+    for name, columns in attribute_names.items():
+        _check_attribute_columns(selected.get(name), name, columns)
+    if (users := selected.pop("users", None)) and attribute_names["users"]:
+        selected["users"] = dataclasses.replace(users, private_columns=attribute_names["users"])
+    if impressions := selected.pop("impressions", None):
+        with _defer_errors(task_errors, tasks.PREDICT_CLICKS):
+            optional_tables.find_impression_target(impressions)
+            selected["impressions"] = impressions
+        if not selected.keys() - {"items", "lists", "users", "friends"}:
+            raise ListrecError(task_errors[tasks.PREDICT_CLICKS.name])
+    return optional_tables.select_friends(selected, _ID_COLUMNS["user_id"])
 
 
 def _check_min_rating(tables: Mapping[str, Table], min_rating: float | None) -> None:
@@ -199,24 +237,26 @@ def _check_min_rating(tables: Mapping[str, Table], min_rating: float | None) -> 
         )
 
 
-def _check_attribute_columns(tables: Mapping[str, Table], kind: str, attribute_names: Sequence[str]) -> None:
-    table = tables.get(f"{kind}s")
-    for name in attribute_names:
+def _check_attribute_columns(table: Table | None, table_name: str, columns: Sequence[str]) -> None:
+    for name in columns:
         if table is None or name not in table.columns.column_names:
             found = "no such table" if table is None else list(table.header)
             raise ListrecError(
-                f"data.{kind}_attributes names {name!r}, but there is no such column in {kind}s; "
-                f"found {found}"
+                f"data.{ATTRIBUTE_SETTINGS[table_name]} names {name!r}, but there is no such column in "
+                f"{table_name}; found {found}"
             )
 
 
 def _index_ids(tables: Mapping[str, Table], kind: str) -> IdIndex:
+    if "impressions" in tables and not tables["impressions"].has_column(kind):
+        tables = {name: table for name, table in tables.items() if name != "impressions"}
     if tables.keys().isdisjoint(_ID_COLUMNS[kind]):
         return IdIndex(pa.array([], pa.string()), {})
     columns = collect_ids(tables, _ID_COLUMNS[kind])
     validation.check_ids(tables, kind, columns)
-    # A follow does not define a list.
-    return assign_indices(columns, referring_tables=["user_lists"] if kind == "list_id" else [])
+    # A follow does not define a list, and an impression does so only in data without list_items.
+    referring_tables = ["user_lists", "impressions"] if kind == "list_id" and "list_items" in tables else []
+    return assign_indices(columns, [*referring_tables, FRIEND_IDS])
 
 
 def _build_catalog(

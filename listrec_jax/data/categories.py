@@ -3,6 +3,7 @@
 import dataclasses
 import decimal
 import functools
+import math
 import numbers
 import re
 from collections import defaultdict
@@ -34,6 +35,11 @@ def canonicalize_text(text: str) -> str:
     if whole_float := _WHOLE_FLOAT.fullmatch(text):
         return whole_float[1]
     return text.lower() if text.lower() in ("true", "false") else text
+
+
+def parse_number(text: str) -> float | None:
+    """Returns the value of a finite decimal number, or None for any other text."""
+    return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
 
 
 def split_values(text: str) -> list[str]:

@@ -16,7 +16,9 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data.categories import NO_CATEGORY, Categories
 from listrec_jax.data.export_times import ExportTimes
+from listrec_jax.data.features import Attributes, take_attribute_rows
 from listrec_jax.data.ids import strip_formatting
+from listrec_jax.data.profiles import NO_PROFILES, Profiles
 from listrec_jax.data.tasks import RECOMMEND_LISTS, Task
 from listrec_jax.data.text import Corpus, join_texts
 from listrec_jax.data.timestamps import MIN_EPOCH_SECONDS
@@ -25,7 +27,7 @@ TRAIN, VALIDATION, TEST = range(3)
 NO_OWNER = NO_CATEGORY
 OWNER_COLUMN = "owner_id"
 MAX_TITLE_LENGTH = 1000
-ITEM_TIMES_DIGEST = "timestamps of list_items"
+ITEM_TIMES_DIGEST, FRIENDS_DIGEST = "timestamps of list_items", "friends"
 
 
 class Vocabulary:
@@ -113,10 +115,19 @@ class Catalog:
     task: Task = RECOMMEND_LISTS  # It says what has the roles of users, lists and items.
     is_private_user: np.ndarray | None = None  # [users] whether a request must not name it; None for none
     is_private_item: np.ndarray | None = None  # [items] whether a reason must not name it; None for none
+    profiles: Profiles = NO_PROFILES  # One for each of `people`.
+    # If the queries are lists and there are profiles: the users, and [queries] each public list's owner.
+    query_owner_ids: Vocabulary | None = None
+    query_owners: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if self.descriptions is not None and not pc.any(pc.not_equal(self.descriptions, "")).as_py():
             object.__setattr__(self, "descriptions", None)
+
+    @property
+    def people(self) -> Vocabulary | None:
+        """The ids of the site's users, if the catalog has them."""
+        return self.users if self.task.query == "user" else self.query_owner_ids
 
     @functools.cached_property
     def public_users(self) -> np.ndarray:
@@ -173,13 +184,17 @@ class Catalog:
 
 
 class Pairs(NamedTuple):
-    """Columns of (user, list) or (user, item) pairs. In a `Dataset`, they are distinct and sorted."""
+    """Columns of (user, list) or (user, item) pairs. In a `Dataset`, they are sorted.
+
+    They are distinct too, except in a task that `repeats_pairs`.
+    """
 
     users: np.ndarray
     targets: np.ndarray
     times: np.ndarray | None = None  # seconds
     split_indices: np.ndarray | None = None  # TRAIN, VALIDATION or TEST, if the split is predefined
-    values: np.ndarray | None = None  # ratings, or positions in a list
+    values: np.ndarray | None = None  # ratings, clicks, or positions in a list
+    context: Attributes | None = None
 
     @classmethod
     def from_csr(cls, matrix: csr_array) -> "Pairs":
@@ -188,10 +203,16 @@ class Pairs(NamedTuple):
 
     def select_rows(self, rows: np.ndarray) -> "Pairs":
         """Takes indices or a boolean mask."""
-        return Pairs._make(None if column is None else column[rows] for column in self)
+        arrays: Any = (None if column is None else column[rows] for column in self[:-1])
+        return Pairs(*arrays)._replace(context=self.context and take_attribute_rows(self.context, rows))
 
     def to_csr(self, shape: tuple[int, int], values: np.ndarray | None = None) -> csr_array:
-        return csr.build_csr(np.bincount(self.users, minlength=shape[0]), self.targets, shape[1], values)
+        """Returns an entry for each row with its element of `values`, or else a 1 for each distinct pair."""
+        matrix = csr.build_csr(np.bincount(self.users, minlength=shape[0]), self.targets, shape[1], values)
+        if values is not None:
+            return matrix
+        is_first = (np.diff(self.targets, prepend=-1) != 0) | (np.diff(self.users, prepend=-1) != 0)
+        return matrix if is_first.all() else csr.filter_entries(matrix, is_first)
 
 
 NO_PAIRS = Pairs(np.zeros(0, np.int32), np.zeros(0, np.int32))
@@ -223,7 +244,10 @@ class Dataset:
     item_times: np.ndarray | None = None  # [entries of item_positions] when each was added, or −∞
     table_rows: Mapping[str, TableRows] = dataclasses.field(default_factory=NO_TABLE_ROWS.copy)  # by kind
     export: ExportTimes = dataclasses.field(default_factory=ExportTimes.from_current_time)
-    # The further fields are for the tasks whose targets are items.
+    friends: Pairs = NO_PAIRS  # `catalog.profiles.friends`, with the times
+    # The further fields are for the other tasks.
+    impressions: Pairs = NO_PAIRS  # the values are 1 for a click and 0 otherwise
+    impression_target: str = "item"
     disliked_items: Pairs = NO_PAIRS
     rating_rows: Pairs = NO_PAIRS  # every row of user_items, if it has ratings; NaN is not rated
     item_attributes: Mapping[str, pa.Array] = dataclasses.field(default_factory=dict)
@@ -247,7 +271,16 @@ class Dataset:
             "list_items": self.item_positions.nnz,
             "user_items": len(self.consumed.users),
             "user_lists": len(self.follows.users),
-        }
+        } | {name: count for name in ("friends", "impressions") if (count := len(getattr(self, name).users))}
+
+    def with_friends(self, friends: Pairs) -> "Dataset":
+        """Returns a copy that has `friends`, which are pairs of `catalog.people`."""
+        people = self.catalog.people or ()
+        matrix = friends.to_csr((len(people), len(people))) if len(friends.users) else None
+        profiles = dataclasses.replace(self.catalog.profiles, friends=matrix)
+        return dataclasses.replace(
+            self, catalog=dataclasses.replace(self.catalog, profiles=profiles), friends=friends
+        )
 
     def remove_user_rows(self, cutoffs: np.ndarray) -> "Dataset":
         """Removes the rows that are dated up to their user's time in `cutoffs`. +∞ removes the user."""
@@ -258,13 +291,17 @@ class Dataset:
         tables: dict[str, Any] = {}
         for name, pairs in vars(self).items():
             if isinstance(pairs, Pairs):
-                is_row_kept = is_kept[pairs.users]
-                if pairs.times is not None:
-                    is_row_kept &= (pairs.times > cutoffs[pairs.users]) | (pairs.times < MIN_EPOCH_SECONDS)
+                is_row_kept = is_kept[pairs.users] & _find_later_rows(pairs, cutoffs[pairs.users])
                 tables[name] = pairs._replace(users=new_indices[pairs.users]).select_rows(is_row_kept)
         users = Vocabulary(catalog.users.ids.filter(is_kept), catalog.users.titles.filter(is_kept))
-        catalog = dataclasses.replace(catalog, users=users, owners=new_indices[catalog.owners])
-        return dataclasses.replace(self, catalog=catalog, **tables)
+        profiles = catalog.profiles.take_rows(np.flatnonzero(is_kept))
+        catalog = dataclasses.replace(
+            catalog, users=users, owners=new_indices[catalog.owners], profiles=profiles
+        )
+        friends = tables["friends"]
+        is_friend_kept = is_kept[friends.targets] & _find_later_rows(friends, cutoffs[friends.targets])
+        friends = friends._replace(targets=new_indices[friends.targets]).select_rows(is_friend_kept)
+        return dataclasses.replace(self, catalog=catalog, **tables).with_friends(friends)
 
     @functools.cached_property
     def fingerprint(self) -> dict[str, str]:
@@ -290,11 +327,26 @@ class Dataset:
             columns_by_table["recommendable items"] = [catalog.is_private_item]
         if self.item_times is not None:
             columns_by_table[ITEM_TIMES_DIGEST] = [self.item_times]
+        if len(self.friends.users):
+            columns_by_table[FRIENDS_DIGEST] = [*self.friends[:3]]
+        if catalog.profiles.attributes:
+            columns_by_table["user attributes"] = _list_arrays(catalog.profiles.attributes)
         if self.mapped_from is not None:
             follows = self.follows._replace(times=None) if catalog.task.query == "list" else self.follows
-            pair_columns = [*follows, *dislikes, *columns_by_table.get("attributes", ())]
+            pair_columns = [*follows[:5], *dislikes, *columns_by_table.get("attributes", ())]
+            pair_columns += _list_arrays(follows.context or {})
             return self.mapped_from.fingerprint | {catalog.task.pairs: _compute_digest(pair_columns)}
         return {table: _compute_digest(columns) for table, columns in columns_by_table.items()}
+
+
+def _find_later_rows(pairs: Pairs, cutoffs: np.ndarray) -> np.ndarray | bool:
+    """Returns whether each row is dated after its cutoff, or has no date."""
+    return pairs.times is None or (pairs.times > cutoffs) | (pairs.times < MIN_EPOCH_SECONDS)
+
+
+def _list_arrays(attributes: Attributes) -> list[np.ndarray]:
+    columns = [attributes[name] for name in sorted(attributes)]
+    return [array for column in columns for array in (column.indptr, column.indices, column.data)]
 
 
 def _compute_digest(columns: Iterable[np.ndarray | pa.Array | None]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Literal, Self
 
 import numpy as np
@@ -11,6 +12,8 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import arrays, csr
 from listrec_jax.data import duplicates, sequences, similarity
 from listrec_jax.data.derived_items import multiply_item_unions
+from listrec_jax.data.features import Attributes
+from listrec_jax.data.profiles import NO_PROFILES, Profiles
 from listrec_jax.data.sequences import Sequences
 from listrec_jax.data.text import HASHED_WORD_COUNT, Corpus, hash_words
 from listrec_jax.errors import ListrecError, UnsupportedError
@@ -30,6 +33,11 @@ def compute_dcg_weights(positions: np.ndarray) -> np.ndarray:
     return (1 / np.log2(np.maximum(positions, 2))).astype(np.float32)
 
 
+def find_people(users: np.ndarray, user_people: np.ndarray | None) -> np.ndarray:
+    """Returns the row of each of `users` among the people's profiles, or −1."""
+    return users if user_people is None else np.where(users < 0, UNKNOWN_USER_INDEX, user_people[users])
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Histories:
     """The users to rank for, one per row. An unknown user has a history but no index in the training data."""
@@ -42,6 +50,7 @@ class Histories:
     popularity_weight: float = 1.0  # Scales the contributions named "popularity".
     _item_order: csr_array | None = None  # What is known of the order of `items`; see `apply_order`.
     _list_order: csr_array | None = None
+    profiles: Profiles = NO_PROFILES  # Each user's friends and attributes.
 
     def __len__(self) -> int:
         return len(self._user_indices)
@@ -106,6 +115,7 @@ class Histories:
             self.popularity_weight,
             sequences.take_order_rows(self._item_order, rows),
             sequences.take_order_rows(self._list_order, rows),
+            self.profiles.take_rows(rows),
         )
 
     @classmethod
@@ -131,6 +141,10 @@ class Feedback:
     lists_by_id: np.ndarray | None = None  # List indices sorted by id, if added lists changed that order.
     list_texts: pa.Array | None = None  # [lists] title and description
     unedited: "Feedback | None" = None  # The data as trained, if lists have been edited since.
+    follow_context: Attributes | None = None  # A row for each entry of `follow_values`.
+    list_attributes: Mapping[str, pa.Array] = dataclasses.field(default_factory=dict)  # [lists] text
+    profiles: Profiles = NO_PROFILES  # One for each of the people.
+    user_people: np.ndarray | None = None  # [users] the person of each, or −1. None if users are the people.
 
     @property
     def user_count(self) -> int:
@@ -267,7 +281,23 @@ class Feedback:
             np.ones(len(users), bool),
             _item_order=sequences.take_order_rows(self.item_order, users),
             _list_order=sequences.take_order_rows(self.list_order, users),
+            profiles=self.get_profiles(users),
         )
+
+    def get_profiles(self, users: np.ndarray) -> Profiles:
+        """Returns the profiles of the given user indices."""
+        return self.profiles.take_rows(find_people(users, self.user_people))
+
+    @functools.cached_property
+    def people_lists(self) -> csr_array:
+        """[people, lists] ones: what each person follows, and so adds to the signal of a friend."""
+        if self.user_people is None or self.profiles.friends is None:
+            return self.follows
+        users = np.flatnonzero(self.user_people != UNKNOWN_USER_INDEX)
+        membership = csr.from_pairs(
+            self.user_people[users], users, (self.profiles.friends.shape[0], self.user_count)
+        )
+        return csr.to_binary(membership @ self.follows)
 
     def get_sequences(self, max_length: int, kind: HistoryKind = "lists") -> Sequences:
         """Returns `Histories.get_sequences` of every user."""

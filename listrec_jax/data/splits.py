@@ -1,6 +1,7 @@
 """Splits a data set into training feedback and the ground truth for validation and test."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -71,18 +72,29 @@ def build_feedback(dataset: Dataset, train: Dataset | None = None) -> Feedback:
         follows=csr.to_binary(follows.to_csr(follow_shape) + owned_lists),
         popularity=popularity,
         corpus=dataset.corpus,
-        list_texts=catalog.list_texts,
         follow_times=None if follows.times is None else follows.to_csr(follow_shape, follows.times),
         follow_values=None if follows.values is None else follows.to_csr(follow_shape, follows.values),
         item_order=order_pairs(consumed, user_items.shape),
         list_order=order_pairs(follows, follow_shape, by_value=catalog.task.has_positions),
+        follow_context=follows.context,
+        **describe_catalog(catalog),
     )
+
+
+def describe_catalog(catalog: Catalog) -> dict[str, Any]:
+    """Returns the fields of `Feedback` that repeat `catalog`."""
+    return {
+        "list_texts": catalog.list_texts,
+        "list_attributes": catalog.attributes,
+        "profiles": catalog.profiles,
+        "user_people": catalog.query_owners,
+    }
 
 
 def order_pairs(pairs: Pairs, shape: tuple[int, int], *, by_value: bool = False) -> csr_array | None:
     """Returns the ordered matrix of `pairs`, by their times or their values, or None if they have none."""
     keys = pairs.values if by_value else pairs.times
-    return None if keys is None else sequences.order_entries(pairs.to_csr(shape), keys, pairs.times)
+    return None if keys is None else sequences.order_entries(pairs.to_csr(shape, keys), keys, pairs.times)
 
 
 def split_dataset(

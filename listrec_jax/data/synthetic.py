@@ -56,6 +56,8 @@ DEPTHS = np.array([5, 20, 80])
 MAX_LIST_LENGTH = 4_775
 OFF_GENRE_WEIGHT = 0.1  # about the fraction of sampled items that ignore the genre
 SECOND_GENRE_PROBABILITY = 0.3
+OFF_GENRE_FRIEND_WEIGHT = 0.01
+SLOT_COUNT = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,7 +66,14 @@ class SyntheticData:
     depths: np.ndarray  # [users] browsing depths, in the order of the user ids
 
     def dataset(self) -> Dataset:
-        return dataclasses.replace(from_frames(names=None, min_rating=None, **self.tables), is_synthetic=True)
+        dataset = from_frames(
+            names=None,
+            min_rating=None,
+            user_attributes=("age", "club") if "users" in self.tables else (),
+            context=("slot", "device") if "impressions" in self.tables else (),
+            **self.tables,
+        )
+        return dataclasses.replace(dataset, is_synthetic=True)
 
 
 def generate(
@@ -75,11 +84,16 @@ def generate(
     list_length: float = 109.0,
     items_per_user: float = 60.0,
     lists_per_user: float = 16.0,
+    friends_per_user: float = 0.0,
+    impressions_per_user: float = 0.0,
+    user_attributes: bool = False,
     seed: int = 0,
 ) -> SyntheticData:
     """Returns synthetic tables, by default with the dimensions of the thesis's Goodreads crawl.
 
-    `list_length`, `items_per_user` and `lists_per_user` are means, before repeated pairs are removed.
+    `list_length` and the counts per user are means, before repeated pairs are removed. Most friends have the
+    user's first genre, which `user_attributes` reveal too: `club` mostly, and `age` in part. An impression of
+    a list has a `slot` from 1 to 10, which adds −ln(slot) to a click's logit, and a `device` without effect.
     """
     for name, value, minimum in (
         ("users", users, 1),
@@ -88,11 +102,16 @@ def generate(
         ("list_length", list_length, 1),
         ("items_per_user", items_per_user, 0),
         ("lists_per_user", lists_per_user, 0),
+        ("friends_per_user", friends_per_user, 0),
+        ("impressions_per_user", impressions_per_user, 0),
         ("seed", seed, 0),
     ):
         if not minimum <= value < np.inf:
             raise ListrecError(f"`{name}` of generated data must be finite and >= {minimum}, got {value}")
-    pair_count = int(lists * list_length + users * (items_per_user + lists_per_user))
+    pair_count = int(
+        lists * list_length
+        + users * (items_per_user + lists_per_user + friends_per_user + impressions_per_user)
+    )
     check_index_range(pair_count, "generated pairs")
     check_memory(100 * pair_count, f"generating {pair_count:,} pairs")
 
@@ -128,8 +147,36 @@ def generate(
         "items": {"item_id": item_ids, "title": item_titles, "text": item_texts},
         "lists": {"list_id": list_ids, "title": list_titles},
     }
+    if friends_per_user:
+        has_genre = user_genres[:, 0] == np.arange(GENRE_COUNT)[:, None]
+        pairs = _sample_user_pairs(rng, friends_per_user, has_genre + OFF_GENRE_FRIEND_WEIGHT, user_genres)
+        user_rows, friend_rows = (column[pairs[0] != pairs[1]] for column in pairs)
+        tables["friends"] = {"user_id": user_ids.take(user_rows), "friend_id": user_ids.take(friend_rows)}
+    if user_attributes:
+        tables["users"] = {"user_id": user_ids} | _sample_user_attributes(rng, user_genres[:, 0])
+    if impressions_per_user:
+        viewers = np.repeat(np.arange(users), _sample_sizes(rng, users, impressions_per_user, 100 * lists))
+        shown_lists = rng.integers(lists, size=len(viewers))
+        is_match = (user_genres[viewers] == segment_genres[shown_lists, :1]).any(axis=1)
+        ids = {"user_id": user_ids.take(viewers), "list_id": list_ids.take(shown_lists)}
+        tables["impressions"] = ids | _sample_clicks(
+            rng, 2 * is_match + rng.normal(-0.5, 0.5, lists)[shown_lists]
+        )
     frames = {name: pa.table(columns).to_pandas() for name, columns in tables.items()}
     return SyntheticData({name: frame for name, frame in frames.items() if len(frame)}, DEPTHS[depth_indices])
+
+
+def _sample_user_attributes(rng: np.random.Generator, genres: np.ndarray) -> dict[str, np.ndarray]:
+    is_random = rng.random(len(genres)) < SECOND_GENRE_PROBABILITY
+    clubs = np.where(is_random, rng.integers(GENRE_COUNT, size=len(genres)), genres)
+    ages = rng.normal(22 + 4 * genres, 5).round().clip(min=13).astype(int)
+    return {"age": ages, "club": np.array(list(GENRE_WORDS))[clubs]}
+
+
+def _sample_clicks(rng: np.random.Generator, first_slot_logits: np.ndarray) -> dict[str, np.ndarray]:
+    slots = rng.integers(1, SLOT_COUNT + 1, size=len(first_slot_logits))
+    is_clicked = rng.logistic(size=len(slots)) < first_slot_logits - np.log(slots)
+    return {"clicked": is_clicked, "slot": slots, "device": rng.choice(["desktop", "phone"], len(slots))}
 
 
 def _sample_list_items(

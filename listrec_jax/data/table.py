@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,7 @@ class Table:
     columns: pa.Table  # the selected columns, under their standard names
     header: Sequence[str] = ()  # every column name in the source
     locate_row: Callable[[int], str] | None = None  # for example "lists.csv, line 3"
+    private_columns: Collection[str] = ()  # An error does not quote their values.
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -43,6 +44,7 @@ class Table:
             value[0].as_py() if isinstance(value.type, pa.BaseExtensionType) else _cast_text(value)[0].as_py()
         )
         description = f"{str(text)[:80]!r} {cause}" if text else "is empty"
+        description = cause if column in self.private_columns else description
         return ListrecError(f"{self.get_location(row)}: {column} {description}")
 
     def check_rows(self, column: str, is_invalid: np.ndarray, cause: str) -> None:

@@ -4,6 +4,7 @@
     recommend_items  users  items  user_items  itself, and its lists    followed and owned lists
     complete_lists   lists  items  list_items  itself                   items of the owner's other lists
     predict_ratings  users  items  ratings     itself
+    predict_clicks   users  either impressions itself, or its items
 
 What has the role of an item is called a feature here. The first features are the items themselves, in order.
 They carry the items' text.
@@ -45,7 +46,7 @@ def map_dataset(dataset: Dataset, task: Task) -> Dataset:
     if (error := find_task_error(dataset, task)) is not None:
         names = [name for name, other in tasks.TASKS.items() if find_task_error(dataset, other) is None]
         raise ListrecError(error + (f"; the data suits task={' or '.join(names)}" if names else ""))
-    if task is not tasks.PREDICT_RATINGS and (count := dataset.notes.get(relations.DISLIKED_ITEMS_NOTE)):
+    if not task.prediction and (count := dataset.notes.get(relations.DISLIKED_ITEMS_NOTE)):
         logger.warning("%s: %s", relations.DISLIKED_ITEMS_NOTE, f"{count:,}")
     match task:
         case tasks.RECOMMEND_ITEMS:
@@ -54,6 +55,8 @@ def map_dataset(dataset: Dataset, task: Task) -> Dataset:
             return _map_for_completion(dataset)
         case tasks.PREDICT_RATINGS:
             return _map_for_ratings(dataset)
+        case tasks.PREDICT_CLICKS | tasks.PREDICT_LIST_CLICKS:
+            return _map_for_clicks(dataset)
     return dataset
 
 
@@ -67,7 +70,7 @@ def find_task_error(dataset: Dataset, task: Task) -> str | None:
         has_ratings = ratings is not None and not np.isnan(ratings).all()
         return None if has_ratings else "predict_ratings needs a user_items table with a rating column"
     if task is not tasks.RECOMMEND_LISTS:
-        return None if counts[task.pair_table] else f"{task.name} needs rows in {task.pair_table}"
+        return None if counts.get(task.pair_table) else f"{task.name} needs rows in {task.pair_table}"
     if not counts["list_items"]:
         return "the data has no list_items rows, so there are no lists to recommend"
     if not (counts["user_items"] or counts["user_lists"]):
@@ -78,15 +81,15 @@ def find_task_error(dataset: Dataset, task: Task) -> str | None:
 def _make_item_dataset(source: Dataset, task: Task, queries: Vocabulary, pairs: Pairs) -> Dataset:
     """Returns a data set whose targets are the items, each with itself as its only feature."""
     items, is_private = source.catalog.items, source.catalog.is_private_item
-    prefix, separator = (pa.scalar(text, pa.large_string()) for text in (_ITEM_FEATURE_PREFIX, ""))
     catalog = Catalog(
         users=queries,
         lists=items,
-        items=Vocabulary(pc.binary_join_element_wise(prefix, items.ids, separator), items.titles),
+        items=_name_features(items),
         owners=np.full(len(items), NO_OWNER, np.int32),
         recommendable=np.ones(len(items), bool) if is_private is None else ~is_private,
         attributes=source.item_attributes,
         task=task,
+        profiles=source.catalog.profiles,
     )
     return Dataset(
         catalog,
@@ -98,6 +101,7 @@ def _make_item_dataset(source: Dataset, task: Task, queries: Vocabulary, pairs: 
         is_synthetic=source.is_synthetic,
         table_rows=source.table_rows,
         export=source.export,
+        friends=source.friends,
         mapped_from=source,
     )
 
@@ -112,6 +116,23 @@ def _map_for_ratings(source: Dataset) -> Dataset:
     ratings = relations.deduplicate_ratings(source.rating_rows.select_rows(is_rated))
     mapped = _make_item_dataset(source, tasks.PREDICT_RATINGS, source.catalog.users, ratings)
     return dataclasses.replace(mapped, notes=notes)
+
+
+def _map_for_clicks(source: Dataset) -> Dataset:
+    if source.impression_target == "item":
+        return _make_item_dataset(source, tasks.PREDICT_CLICKS, source.catalog.users, source.impressions)
+    catalog = dataclasses.replace(source.catalog, task=tasks.PREDICT_LIST_CLICKS)
+    mapped = dataclasses.replace(source, consumed=NO_PAIRS, follows=source.impressions, mapped_from=source)
+    if not source.item_positions.nnz:  # Without list_items, each list is its own only item.
+        catalog = dataclasses.replace(catalog, items=_name_features(catalog.lists), is_private_item=None)
+        positions = eye_array(len(catalog.lists), dtype=np.int32, format="csr")
+        mapped = dataclasses.replace(mapped, item_positions=positions, corpus=Corpus(catalog.list_texts))
+    return dataclasses.replace(mapped, catalog=catalog)
+
+
+def _name_features(targets: Vocabulary) -> Vocabulary:
+    prefix, separator = (pa.scalar(text, pa.large_string()) for text in (_ITEM_FEATURE_PREFIX, ""))
+    return Vocabulary(pc.binary_join_element_wise(prefix, targets.ids, separator), targets.titles)
 
 
 def _map_for_item_recommendation(source: Dataset) -> Dataset:
@@ -172,9 +193,13 @@ def _map_for_completion(source: Dataset) -> Dataset:
     times = np.zeros(positions.nnz) if pairs.times is None else pairs.times
     shared_times = csr.filter_entries(csr.with_values(positions, times), is_shared)
     owner_items = _collect_owner_items(shared_times, catalog.owners)
+    query_catalog = dataclasses.replace(mapped.catalog, is_private_user=~catalog.recommendable)
+    if catalog.profiles:  # A private list has no owner here, and so is never a friend's.
+        owners = np.where(_find_public_lists(source), catalog.owners, NO_OWNER)
+        query_catalog = dataclasses.replace(query_catalog, query_owner_ids=catalog.users, query_owners=owners)
     return dataclasses.replace(
         mapped,
-        catalog=dataclasses.replace(mapped.catalog, is_private_user=~catalog.recommendable),
+        catalog=query_catalog,
         consumed=owner_items._replace(times=None) if pairs.times is None else owner_items,
     )
 

@@ -24,16 +24,18 @@ class Task:
     pairs: str  # What messages call the rows of `pair_table`.
     predefined_split: str = "the split that came with the data"
     has_positions: bool = False  # Whether a pair's value is its position in the history.
-    has_ratings: bool = False  # Whether it is a rating, which models predict.
+    prediction: str | None = None  # If models predict a pair's value, the column that `predict` returns.
+    prediction_metrics: tuple[str, ...] = ()
+    repeats_pairs: bool = False  # Whether each row is a separate observation, even of the same pair.
     baseline: str = "popularity"  # What the metrics are shown beside.
     default_metric: str = "ndcg@20"
 
     # What `explain` calls a term whose name has the words of recommend_lists.
     term_labels: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle refers to the constant, so that tasks can be compared by identity."""
-        return self.name.upper()
+        return find_task, (self.name, self.target)
 
     @property
     def query_column(self) -> str:
@@ -64,8 +66,22 @@ COMPLETE_LISTS = Task(
 )  # fmt: skip
 PREDICT_RATINGS = Task(
     "predict_ratings", "user", "item", "list", "user_items", "user_lists", "ratings",
-    has_ratings=True, baseline="biases", default_metric="rmse",
+    prediction="rating", prediction_metrics=("rmse", "mae"), baseline="biases", default_metric="rmse",
 )  # fmt: skip
+PREDICT_CLICKS = Task(
+    "predict_clicks", "user", "item", "list", "impressions", "user_lists", "impressions",
+    prediction="probability", prediction_metrics=("log_loss", "auc"), repeats_pairs=True,
+    baseline="biases", default_metric="log_loss",
+)  # fmt: skip
+PREDICT_LIST_CLICKS = dataclasses.replace(
+    PREDICT_CLICKS, target="list", feature="item", feature_table="user_items"
+)
 
 RANKING_TASKS = RECOMMEND_LISTS, RECOMMEND_ITEMS, COMPLETE_LISTS
-TASKS = {task.name: task for task in (*RANKING_TASKS, PREDICT_RATINGS)}
+CLICK_TASKS = PREDICT_CLICKS, PREDICT_LIST_CLICKS  # The table `impressions` decides between them.
+TASKS = {task.name: task for task in (*RANKING_TASKS, PREDICT_RATINGS, PREDICT_CLICKS)}
+
+
+def find_task(name: str, target: str | None = None) -> Task:
+    """Returns the task `name`, in its form for `target` if it has several."""
+    return next((task for task in CLICK_TASKS if (task.name, task.target) == (name, target)), TASKS[name])

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax.data.dataset import Dataset, Pairs
+from listrec_jax.data.dataset import NO_OWNER, Dataset, Pairs
 from listrec_jax.data.timestamps import MIN_EPOCH_SECONDS
 
 
@@ -41,18 +41,32 @@ def cut_tables(dataset: Dataset, is_held_out: np.ndarray, is_candidate: np.ndarr
     if dataset.item_times is not None:
         positions = cut_list_items(dataset, list_cutoffs)
         cut_names.append("list_items")
+    if dataset.friends.times is not None:
+        dataset = dataset.with_friends(_cut_friends(dataset, user_cutoffs))
+        cut_names.append("friends")
     is_trained = ~is_held_out & (is_candidate | (follows.times <= user_cutoffs[follows.users]))
     is_trained &= csr.count_per_row(positions)[follows.targets] > 0
 
     time = "the same time" if is_global else "the first held-out pair of each"
     clause = f", with {' and '.join(cut_names)} cut at {time}" if cut_names else ""
-    if consumed.times is None and len(consumed.users):
-        table = catalog.task.feature_table
-        clause += f"; {table} has no timestamps, so it could not be cut and may inflate the metrics"
+    for table, pairs in ((catalog.task.feature_table, consumed), ("friends", dataset.friends)):
+        if pairs.times is None and len(pairs.users):
+            clause += f"; {table} has no timestamps, so it could not be cut and may inflate the metrics"
     train = dataclasses.replace(
         dataset, follows=follows.select_rows(is_trained), consumed=consumed, item_positions=positions
     )
     return train, clause
+
+
+def _cut_friends(dataset: Dataset, user_cutoffs: np.ndarray) -> Pairs:
+    """A person who owns several queries has the earliest of their cutoffs."""
+    friends, owners = dataset.friends, dataset.catalog.query_owners
+    if owners is not None:
+        is_owned = owners != NO_OWNER
+        user_cutoffs = find_earliest(
+            owners[is_owned], user_cutoffs[is_owned], len(dataset.catalog.people or ())
+        )
+    return friends.select_rows(friends.times <= user_cutoffs[friends.users])
 
 
 def cut_list_items(dataset: Dataset, cutoffs: np.ndarray) -> csr_array:

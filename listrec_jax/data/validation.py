@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,9 @@ from listrec_jax.errors import ListrecError
 _JOINED_TABLES = {
     "user_id": [("user_items", "user_lists")],
     "item_id": [("list_items", "user_items"), ("list_items", "items")],
-    "list_id": [("list_items", "user_lists"), ("list_items", "lists")],
+    "list_id": [("list_items", "user_lists"), ("list_items", "lists"), ("list_items", "impressions")],
 }
+_USER_TABLES = ("user_items", "user_lists", "impressions")
 _CORRUPT_ID_CAUSES = {
     r"\d(\.\d+|,\d+)?[eE]\+\d\d": "is a number in scientific notation, which loses digits; save ids as text",
     r"#(NAME\?|REF!|VALUE!)": "is a spreadsheet's error value, not an id",
@@ -29,9 +30,15 @@ _SPREADSHEET_DATE = re.compile(r"\d\d?-[A-Z][a-z]{2}(-\d\d)?|[A-Z][a-z]{2}-\d\d|
 _SPREADSHEET_DIGITS = 15  # A spreadsheet replaces further digits with zeros.
 
 
+def needs_list_items(names: Collection[str]) -> bool:
+    """Returns whether no task can use the tables `names`. `task_mapping` checks what one task needs."""
+    if "list_items" in names or "impressions" in names:
+        return False
+    return "user_items" not in names or "user_lists" in names or "lists" in names
+
+
 def check_required_tables(tables: Mapping[str, Table]) -> None:
-    """Raises if no task can use the tables. `task_mapping` checks what one task needs."""
-    if "list_items" not in tables and ("user_items" not in tables or tables.keys() & {"user_lists", "lists"}):
+    if needs_list_items(tables):
         raise ListrecError("the data has no list_items rows, so there are no lists to recommend")
 
 
@@ -39,13 +46,14 @@ def check_ids(tables: Mapping[str, Table], kind: str, columns: IdColumns) -> Non
     """Raises if the ids of `kind` (`user_id`, `item_id` or `list_id`) do not join the tables correctly."""
     _check_corrupt_ids(tables, columns)
     _check_spellings(tables, columns)
-    if (described_table := f"{kind.removesuffix('_id')}s") in tables:
+    if (described_table := f"{kind.removesuffix('_id')}s") in tables and kind != "user_id":
         _check_private_ids(tables, columns, described_table)
     for first_name, second_name in _JOINED_TABLES[kind]:
-        if first_name in tables and second_name in tables:
+        if {first_name, second_name} <= columns.codes.keys():
             _check_shared_ids(tables, columns, first_name, second_name)
-    if kind == "item_id" and "items" in tables and "list_items" not in tables:
-        _check_shared_ids(tables, columns, "user_items", "items")
+    if described_table in tables and (kind == "user_id" or "list_items" not in tables):
+        for other_name in [name for name in _USER_TABLES if name in columns.codes][:1]:
+            _check_shared_ids(tables, columns, other_name, described_table)
 
 
 def check_timestamp_units(times_by_table: Mapping[str, np.ndarray | None]) -> None:

@@ -16,7 +16,7 @@ type MetricFunction = Callable[[np.ndarray, np.ndarray, Feedback], float]
 
 ACCURACY_METRICS = ("recall", "ndcg", "precision", "mrr", "map", "hit_rate")
 SET_METRICS = ("jaccard", "nested_jaccard", "topic_cosine", "graded_ndcg")
-ERROR_METRICS = ("rmse", "mae")
+ERROR_METRICS = ("rmse", "mae", "log_loss")
 _BUILT_IN_METRICS = (*ACCURACY_METRICS, *SET_METRICS, *ERROR_METRICS, "auc", "coverage", "mean_popularity")
 _ACRONYMS = ("auc", "ndcg", "mrr", "map", "rmse", "mae")
 

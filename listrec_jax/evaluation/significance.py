@@ -8,7 +8,7 @@ from scipy import special  # `scipy.stats` takes half a second longer to import.
 
 CONFIDENCE_LEVEL = 0.95
 # A pooled metric weighs each user by this column of the per-user table.
-WEIGHT_COLUMNS = {"auc": "auc pairs", "rmse": "ratings", "mae": "ratings"}
+WEIGHT_COLUMNS = {"auc": "auc pairs", "rmse": "ratings", "mae": "ratings", "log_loss": "impressions"}
 
 
 class MeanEstimate(NamedTuple):

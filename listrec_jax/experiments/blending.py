@@ -21,6 +21,8 @@ from listrec_jax.training.loop import RoundMetrics, TrainState
 from listrec_jax.types import PyTree
 
 METRICS_KEY = "blend"
+# Validation may have no user who has only friends or attributes. A member that can score them stays anyway.
+PROFILE_MEMBER_WEIGHT = 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +159,11 @@ def select_members(
             evaluator, fitting.make_prepared_ranker(model, prepared), "validation"
         ).means
     weights = {label: member.weight for label, member in model.members.items()}
+    readers = [
+        label for label in members if np.any(operations.find_usable_profiles(models[label], data.profiles))
+    ]
+    if readers and weights.keys().isdisjoint(readers):
+        weights[readers[0]] = PROFILE_MEMBER_WEIGHT
     return Selection(weights, {label: rounds[label] for label in weights}, model.offsets), metrics
 
 

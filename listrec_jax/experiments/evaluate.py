@@ -129,7 +129,7 @@ def _make_unseen_split(matched: MatchedRun, dataset: Dataset) -> splits.Split:
         f"by {np.count_nonzero(csr.count_per_row(unseen)):,} {task.query}s"
     )
     ground_truths, held_out_pairs = {_ALL_PAIRS: ground_truth, _KNOWN_PAIRS: known}, {}
-    if task.has_ratings:
+    if task.prediction:
         ratings = dataset.follows
         is_held_out = {
             name: pairs[ratings.users, ratings.targets] > 0 for name, pairs in ground_truths.items()
@@ -137,7 +137,9 @@ def _make_unseen_split(matched: MatchedRun, dataset: Dataset) -> splits.Split:
         held_out_pairs = {name: ratings.select_rows(rows) for name, rows in is_held_out.items()}
         # The baseline is fitted on the ratings of the run, since `dataset` may have only new ones.
         trained_ratings = mapping.map_follows(matched.run.artifact.data.follow_values)
-        train = dataclasses.replace(train, follow_values=trained_ratings, follow_times=None)
+        train = dataclasses.replace(
+            train, follow_values=trained_ratings, follow_times=None, follow_context=None
+        )
     return splits.Split(
         train,
         ground_truths,

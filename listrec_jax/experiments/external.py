@@ -81,7 +81,7 @@ def _write_pairs(path: Path, matrix: csr_array) -> None:
 
 def read_rankings(path: Path, catalog: Catalog) -> Ranker:
     """Returns the ranker for a table of `rank` with `user_id` and `list_id`, or with exported indices."""
-    if (task := catalog.task).has_ratings:
+    if (task := catalog.task).prediction:
         raise ListrecError(f"{path} holds rankings, which {task.name} cannot evaluate")
     columns = [f"{kind}_{suffix}" for suffix in ("id", "index") for kind in (task.query, task.target)]
     table = formats.read_table(path, ColumnSpec(["rank"], columns))

@@ -21,6 +21,7 @@ from listrec_jax.models.base import Model
 from listrec_jax.models.hyperparameters import ModelConfig
 from listrec_jax.models.popularity import Glb
 from listrec_jax.models.ratings.base import RatingModel
+from listrec_jax.models.ratings.clicks import ClickModel
 from listrec_jax.serving.fallback import rank_with_fallback
 from listrec_jax.training.loop import TrainState, Validation, iterate_rounds
 from listrec_jax.types import Key, PyTree
@@ -44,13 +45,14 @@ def make_prepared_ranker(model: Model, prepared: PyTree) -> Ranker:
 
 
 def make_evaluator(split: Split, catalog: Catalog, config: ConfigDict) -> Evaluator:
-    return (RatingEvaluator if catalog.task.has_ratings else Evaluator)(split, catalog, config)
+    return (RatingEvaluator if catalog.task.prediction else Evaluator)(split, catalog, config)
 
 
 def make_baseline_ranker(evaluator: Evaluator) -> Ranker:
-    """Returns what a run's metrics are shown beside: popularity or, for ratings, the biases."""
+    """Returns what a run's metrics are shown beside: popularity or, for predictions, the biases."""
     data = evaluator.split.train
-    model = RatingModel(data, ModelConfig()) if isinstance(evaluator, RatingEvaluator) else Glb(data)
+    bias_classes = [cls for cls in (RatingModel, ClickModel) if evaluator.catalog.task in cls.tasks]
+    model = bias_classes[0](data, ModelConfig()) if bias_classes else Glb(data)
     return make_ranker(model, model.init(_make_key(evaluator.config)))
 
 

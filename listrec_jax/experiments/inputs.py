@@ -11,9 +11,11 @@ from listrec_jax.config import load_config
 from listrec_jax.config.blends import get_blend_config, list_member_configs
 from listrec_jax.config.sections import DataConfig
 from listrec_jax.data import splits, synthetic, task_mapping
+from listrec_jax.data.attributes import ATTRIBUTE_SETTINGS
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.readers import layouts
+from listrec_jax.data.readers.columns import IGNORE_COLUMN
 from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.models import registry
@@ -30,7 +32,7 @@ _RESTRICTING_COLUMNS = (
     "items:recommendable",
     "lists:owner_id",
 )
-_READING_SETTINGS = ("list_attributes", "item_attributes", "attribute_separator", "escape")
+_READING_SETTINGS = (*ATTRIBUTE_SETTINGS.values(), "attribute_separator", "escape")
 
 
 def is_demo(config: ConfigDict, data: DataLike) -> bool:
@@ -64,7 +66,10 @@ def record_data_source(config: ConfigDict, data: DataLike) -> ConfigDict:
 
 def load_dataset(config: ConfigDict, data: DataLike = None) -> Dataset:
     """Returns the result of `read_dataset`, with its tables in the roles of `config.task`."""
-    return task_mapping.map_dataset(read_dataset(config, data), TASKS[config.task])
+    task = TASKS[config.task]
+    if task.pair_table != "impressions" and not config.data.context:  # It is often the largest table.
+        config = load_config(config, {"data.names.impressions": IGNORE_COLUMN})
+    return task_mapping.map_dataset(read_dataset(config, data), task)
 
 
 def read_dataset(config: ConfigDict, data: DataLike = None) -> Dataset:
@@ -83,10 +88,7 @@ def _read_source(source: ConfigDict, data: DataLike) -> Dataset:
             source.path,
             source.names.to_dict(),
             min_rating=source.min_rating,
-            list_attributes=source.list_attributes,
-            item_attributes=source.item_attributes,
-            attribute_separator=source.attribute_separator,
-            escape=source.escape,
+            **{name: source[name] for name in _READING_SETTINGS},
         )
     if data is None and source.in_memory:
         raise ListrecError(

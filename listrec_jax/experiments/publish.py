@@ -138,7 +138,7 @@ def _run_checks(
         live_counts = data.count_entities(live.artifact, _find_ignored(live.artifact, state))
         checks.append(data.check_shrinkage(counts, live_counts, limits.max_shrinkage))
         checks.append(data.check_changes(artifact, matched, limits.max_change))
-        if artifact.catalog.task.has_ratings:
+        if artifact.catalog.task.prediction == "rating":
             checks.append(data.check_rating_range(candidate, live))
     is_hidden = _find_ignored(artifact, next_state)
     return checks + quality.check_quality(

@@ -36,7 +36,13 @@ def build_holdout(
         (pairs, model_ratings), (_, baseline_ratings) = result.ratings, baseline_result.ratings
         assert pairs.values is not None
         return RatingHoldout(
-            pairs.users, pairs.targets, pairs.times, pairs.values, model_ratings, baseline_ratings
+            pairs.users,
+            pairs.targets,
+            pairs.times,
+            pairs.values,
+            model_ratings,
+            baseline_ratings,
+            pairs.context,
         )
     assert result.ranked is not None and baseline_result.ranked is not None
     split, histories = evaluator.split, evaluator.select_users("test").histories

@@ -60,7 +60,7 @@ def list_returns(dataset: Dataset, entries: Sequence[Entry]) -> list[Entry]:
     """Returns a marker for each erased user who has a row that is dated after the erasure."""
     source, erasures = dataset.original, Erasures(entries)
     times, markers = _find_erasure_times(source, erasures), []
-    for pairs in (source.follows, source.consumed):
+    for pairs in (source.follows, source.consumed, source.impressions):
         if pairs.times is not None:
             is_later = np.isfinite(times[pairs.users]) & (pairs.times > times[pairs.users])
             for user_id in source.catalog.users.ids.take(np.unique(pairs.users[is_later])).to_pylist():

@@ -10,6 +10,7 @@ from listrec_jax.data.dataset import Pairs
 from listrec_jax.data.id_matching import IndexMapping
 from listrec_jax.data.indexing import UNKNOWN_INDEX
 from listrec_jax.data.interactions import Histories
+from listrec_jax.data.profiles import Profiles
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.evaluation.evaluator import Ranker
 from listrec_jax.experiments.unseen_pairs import MatchedRun
@@ -48,7 +49,8 @@ def make_stored_ranker(matched: MatchedRun) -> Ranker:
     def predict_ratings(pairs: Pairs) -> np.ndarray:
         assert isinstance(model, RatingModel)
         users, items = mapping.users.source_indices[pairs.users], mapping.lists.source_indices[pairs.targets]
-        return model.predict_ratings(state, pairs._replace(users=users, targets=items))
+        context = {**matched.catalog.profiles.take_rows(pairs.users).attributes, **(pairs.context or {})}
+        return model.predict_ratings(state, pairs._replace(users=users, targets=items, context=context))
 
     return Ranker(rank_lists, predict_ratings=predict_ratings)
 
@@ -59,6 +61,8 @@ def _map_histories(matched: MatchedRun, histories: Histories) -> Histories:
     users = mapping.users.source_indices[histories.users]
     items, has_same_items = _map_history(histories.items, csr.take_rows(data.consumed, users), mapping.items)
     lists, has_same_lists = _map_history(histories.lists, csr.take_rows(data.follows, users), mapping.lists)
+    friends, has_friends = histories.profiles.friends, data.profiles.friends is not None
+    friends = matched.people.invert().map_columns(friends) if friends is not None and has_friends else None
     return Histories(
         users,
         items,
@@ -66,6 +70,7 @@ def _map_histories(matched: MatchedRun, histories: Histories) -> Histories:
         (users != UNKNOWN_INDEX) & has_same_items & has_same_lists,
         _item_order=mapping.items.invert().map_entries(histories.get_ordered("items")),
         _list_order=mapping.lists.invert().map_entries(histories.get_ordered("lists")),
+        profiles=Profiles(friends, histories.profiles.attributes if data.profiles.attributes else {}),
     )
 
 

@@ -94,7 +94,7 @@ class Trainer:
         artifact = ModelArtifact(
             settings=settings,
             state=state,
-            data=data,
+            data=dataclasses.replace(data, profiles=all_feedback.profiles),  # No friend is cut by time.
             unseen_items=unseen_items,
             unseen_lists=unseen_lists,
             unseen_item_order=_order_unseen(unseen_items, all_feedback.item_order),

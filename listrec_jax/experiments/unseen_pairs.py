@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Catalog, Dataset, Vocabulary
-from listrec_jax.data.id_matching import CatalogMapping
+from listrec_jax.data.id_matching import CatalogMapping, IndexMapping
 from listrec_jax.storage.finished_run import FinishedRun
 from listrec_jax.storage.lineage import hash_pairs
 
@@ -24,6 +24,14 @@ class MatchedRun:
     @functools.cached_property
     def mapping(self) -> CatalogMapping:
         return CatalogMapping.from_catalogs(self.run.artifact.catalog, self.catalog)
+
+    @functools.cached_property
+    def people(self) -> IndexMapping:
+        """Matches the rows of the profiles."""
+        no_people = Vocabulary(self.catalog.users.ids[:0])
+        return IndexMapping.from_vocabularies(
+            self.run.artifact.catalog.people or no_people, self.catalog.people or no_people
+        )
 
     @functools.cached_property
     def trained_follows(self) -> csr_array:

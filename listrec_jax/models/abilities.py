@@ -6,6 +6,7 @@ from typing import Protocol, Self, runtime_checkable
 import numpy as np
 
 from listrec_jax.data.interactions import Histories
+from listrec_jax.data.profiles import ProfileField
 from listrec_jax.models.explanations import Contribution, HistoryTerms, TermReason
 from listrec_jax.models.warm_start import PreviousState
 from listrec_jax.retrieval.masks import Mask
@@ -67,6 +68,13 @@ class FiltersHistories(Protocol):
 
     def has_usable_history(self, histories: Histories) -> np.ndarray:
         """Returns, for each history, whether the model can score it."""
+
+
+@runtime_checkable
+class ReadsProfiles(Protocol):
+    """Lets a user who has no history be scored."""
+
+    profile_fields: tuple[ProfileField, ...]  # The fields of `Histories.profiles` that affect scores.
 
 
 @runtime_checkable

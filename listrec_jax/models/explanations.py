@@ -10,6 +10,7 @@ from listrec_jax.types import Scalar
 type Side = Literal["list", "user"]
 
 POPULARITY_TERM = "popularity"  # The name of the terms that `Histories.popularity_weight` scales.
+FRIENDS_TERM, PROFILE_TERM = "friends", "profile"  # Those of a user's friends, and of their attributes.
 
 
 class Contribution(NamedTuple):

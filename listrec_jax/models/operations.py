@@ -6,6 +6,7 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
+from listrec_jax.data.profiles import Profiles
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.models import abilities
 from listrec_jax.models.base import Model
@@ -22,7 +23,7 @@ def scores_each_list(model: Model) -> bool:
 
 def has_additive_scores(model: Model) -> bool:
     """Returns whether `model` ranks by scores to which a blend can add."""
-    return scores_each_list(model) and not any(task.has_ratings for task in model.tasks)
+    return scores_each_list(model) and not any(task.prediction for task in model.tasks)
 
 
 def has_popularity_term(model: Model) -> bool:
@@ -62,11 +63,19 @@ def find_usable_histories(model: Model, histories: Histories) -> np.ndarray:
         return model.has_usable_history(histories)
     has_items = csr.count_per_row(histories.items) > 0
     has_lists = csr.count_per_row(histories.lists) > 0
+    has_profile = find_usable_profiles(model, histories.profiles)
     if model.reads == ("lists",):
-        return has_lists
+        return has_lists | has_profile
     if model.reads == ("items",):
         has_lists &= model.data.uses_derived_items(histories)
-    return has_items | has_lists
+    return has_items | has_lists | has_profile
+
+
+def find_usable_profiles(model: Model, profiles: Profiles) -> np.ndarray | bool:
+    """Returns, for each of `profiles`, whether it has anything that `model` reads."""
+    if not (profiles and isinstance(model, abilities.ReadsProfiles)):
+        return False
+    return sum(profiles.count_values(field) for field in model.profile_fields) > 0
 
 
 def explain_scores(

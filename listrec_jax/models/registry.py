@@ -27,6 +27,7 @@ from listrec_jax.models.lme import Lme
 from listrec_jax.models.lme_completion import LmeCompletion
 from listrec_jax.models.popularity import Glb, Pif, Ppop
 from listrec_jax.models.ratings.als import AlsRatings
+from listrec_jax.models.ratings.clicks import FmClicks
 from listrec_jax.models.ratings.fm import FmRatings
 from listrec_jax.models.ratings.knn import ItemKnnRatings, UserKnnRatings
 from listrec_jax.models.ratings.topic_mf import TopicMfRatings
@@ -35,7 +36,7 @@ from listrec_jax.models.sequential import SEQUENCE_MODELS
 BUILT_IN_MODELS: tuple[type[Model], ...] = (
     Glb, Ppop, Pif, Bpr, Lme, Lire, CoverageModel, LirePlus,
     UserKnn, ListKnn, Als, Tfidf, Fm, TopicMf, LightGcn, Ease, MultiCbr, GfCf, Transitions, *SEQUENCE_MODELS,
-    LmeCompletion, UserKnnRatings, ItemKnnRatings, AlsRatings, FmRatings, TopicMfRatings,
+    LmeCompletion, UserKnnRatings, ItemKnnRatings, AlsRatings, FmRatings, TopicMfRatings, FmClicks,
 )  # fmt: skip
 REGISTRY = {model_class.name: model_class for model_class in BUILT_IN_MODELS}
 

@@ -9,12 +9,13 @@ from listrec_jax.nn.attention import (
 )
 from listrec_jax.nn.gates import GatedSignals
 from listrec_jax.nn.pooling import AttentionPooling, pool_vectors
-from listrec_jax.nn.signals import ItemSignal, ListSignal, Transform, find_neighbors
+from listrec_jax.nn.signals import FriendSignal, ItemSignal, ListSignal, Transform, find_neighbors
 
 __all__ = [
     "AttentionPooling",
     "DistanceAttention",
     "FeedForward",
+    "FriendSignal",
     "GapEmbedding",
     "GatedSignals",
     "ItemSignal",

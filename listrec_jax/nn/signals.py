@@ -62,6 +62,20 @@ class ListSignal:
     compute_follower_scale: Callable[[Feedback], np.ndarray] | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class FriendSignal:
+    """A signal of the user's n friends: each who has a list adds scale / nᵖᵒʷᵉʳ.
+
+    On data without friends, it is not used.
+    """
+
+    scale: float
+    power: float
+
+    def compute_terms(self, friend_counts: Array) -> Array:
+        return self.scale / friend_counts.clip(min=1) ** self.power
+
+
 def find_neighbors(features: csr_array, count: int) -> csr_array:
     """Returns each row's `count` nearest other rows of `features`, by the cosine with IDF weights.
 

@@ -209,7 +209,7 @@ def _select_best_model(results: ComparisonResults, tested_metric: str) -> tuple[
     selectable = results.evaluator.list_selectable_metrics(scores_each_list=True)
     metric_name = next(
         name
-        for name in (tested_metric, "ndcg@20", "rmse")
+        for name in (tested_metric, results.evaluator.catalog.task.default_metric)
         if name in selectable and name in means and name in results.popularity.test.per_user
     )
     values = means[metric_name]

@@ -27,7 +27,7 @@ STYLE = RcParams(
 _LABEL_SPACING = 0.042  # As a fraction of the height of the axes.
 _COLOR_COUNT = 10
 _LINE_STYLES = ("-", "--", ":")
-_SIMILARITY_BIN_COUNT = 10
+_SIMILARITY_BIN_COUNT = _CALIBRATION_BIN_COUNT = 10
 
 
 def plot_learning_curves(
@@ -105,6 +105,17 @@ def plot_log_histogram(values: np.ndarray, title: str) -> Figure | None:
     axes.bar(exponents, counts)
     ticks = exponents[:: 1 + len(exponents) // 8]
     axes.set_xticks(ticks, [f"{values.min() * 2**exponent:,g}" for exponent in ticks])
+    return figure
+
+
+def plot_calibration(predictions: np.ndarray, values: np.ndarray, name: str) -> Figure:
+    """Plots the mean of the observed `values` against that of `predictions`, in bins of equal size."""
+    figure, axes = _make_figure(f"mean predicted {name}", "mean observed")
+    bins = np.array_split(np.argsort(predictions, kind="stable"), min(_CALIBRATION_BIN_COUNT, len(values)))
+    predicted, observed = ([column[rows].mean() for rows in bins] for column in (predictions, values))
+    axes.plot(predicted, predicted, color="0.75", linewidth=0.8, label="calibrated")
+    axes.plot(predicted, observed, "o-", markersize=4, label="test split")
+    axes.legend(loc="upper left")
     return figure
 
 

@@ -36,7 +36,8 @@ from listrec_jax.storage import files
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.atomic import write_atomically
 from listrec_jax.storage.files import JsonObject
-from listrec_jax.storage.run_directory import PER_USER_FILENAME
+from listrec_jax.storage.finished_run import FinishedRun, RatingHoldout
+from listrec_jax.storage.run_directory import PER_USER_FILENAME, RunDirectory
 
 _SAMPLE_USER_COUNT = 4
 _SAMPLE_RESULT_COUNT = 3
@@ -63,6 +64,7 @@ def write_run_report(directory: Path, config: ConfigDict, dataset: Dataset, arti
         Section("Metrics", config.report.note, tables.build_metrics_table(metrics)),
         *_build_learning_sections(metrics, config.eval.select),
         *_build_histogram_sections(artifact),
+        *_build_calibration_sections(directory, artifact),
     ]
     if (directory / PER_USER_FILENAME).exists():
         per_user = pd.read_parquet(directory / PER_USER_FILENAME).assign(model=metrics["model"])
@@ -150,6 +152,16 @@ def _build_histogram_sections(artifact: ModelArtifact) -> list[Section]:
         histogram = figures.plot_log_histogram(np.asarray(values), title)
         sections.append(Section(title, figures=_render_figures({title.split()[-1].lower(): histogram})))
     return sections
+
+
+def _build_calibration_sections(directory: Path, artifact: ModelArtifact) -> list[Section]:
+    name = artifact.catalog.task.prediction
+    holdout = name and FinishedRun.from_artifact(RunDirectory(directory), artifact).record.holdout
+    if not (name and isinstance(holdout, RatingHoldout)):
+        return []
+    figure = figures.plot_calibration(holdout.model_ratings, holdout.ratings, name)
+    text = "The test pairs, in tenths by their prediction."
+    return [Section("Calibration", text, figures=_render_figures({"calibration": figure}))]
 
 
 def _build_similarity_sections(per_user: pd.DataFrame, k: int) -> list[Section]:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from listrec_jax.data.tasks import Task
 from listrec_jax.evaluation.evaluator import POPULARITY_BANDS
+from listrec_jax.evaluation.metric_registry import format_metric_name
 from listrec_jax.reporting.comparison_results import RunResult
 
 
@@ -17,8 +18,8 @@ class SliceTable(NamedTuple):
 
 
 def build_slice_table(runs: Sequence[RunResult], task: Task) -> SliceTable:
-    is_rating = "rmse" in runs[0].test.means
-    metric_name = "rmse" if is_rating else "recall@20"
+    is_rating = bool(task.prediction)
+    metric_name = task.default_metric if is_rating else "recall@20"
     rows = []
     user_counts: dict[str, int] = {}
     for run in runs:
@@ -27,9 +28,7 @@ def build_slice_table(runs: Sequence[RunResult], task: Task) -> SliceTable:
         rows.append({"model": run.label} | {name: user_values.mean() for name, user_values in values.items()})
     means = pd.DataFrame(rows).groupby("model", sort=False).mean().dropna(axis="columns", how="all")
 
-    caption = (
-        f"Mean {'RMSE' if is_rating else 'Recall@20'} of n {task.query}s, by the length of their history"
-    )
+    caption = f"Mean {format_metric_name(metric_name)} of n {task.query}s, by the length of their history"
     caption += "." if is_rating else f", and on each third of the training {task.pairs} by popularity."
     if runs[0].slices and not is_rating:
         without_history, cold_targets = map(_format_slice_name, runs[0].slices)
@@ -57,7 +56,7 @@ def _slice_users(run: RunResult, metric_name: str, task: Task) -> dict[str, pd.S
         f"history > {upper}": lengths > upper,
     }
     values = {name: per_user[metric_name].where(mask) for name, mask in user_masks.items()}
-    if metric_name != "rmse":
+    if not task.prediction:
         values |= {
             f"{band} {task.target}s": per_user[f"{metric_name} on {band}"] for band in POPULARITY_BANDS
         }

@@ -18,7 +18,7 @@ def describe_gain(
     label: str, metric_name: str, baseline_value: float, gain: MeanEstimate, user_count: int, task: Task
 ) -> Verdict:
     """Returns the verdict on the model `label`, whose metric exceeds popularity's by `gain`."""
-    baseline = "the biases alone" if task.has_ratings else task.baseline
+    baseline = "the biases alone" if task.prediction else task.baseline
     if gain.p >= 1 - CONFIDENCE_LEVEL:
         relation = "is not significantly different from"
     else:

@@ -19,9 +19,11 @@ from listrec_jax._internal import csr
 from listrec_jax.data import sequences
 from listrec_jax.data.dataset import Catalog, Vocabulary
 from listrec_jax.data.duplicates import NO_DUPLICATES, DuplicateIndex
-from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Feedback, Histories
+from listrec_jax.data.features import override_attributes, take_attribute_rows
+from listrec_jax.data.interactions import UNKNOWN_USER_INDEX, Feedback, Histories, find_people
+from listrec_jax.data.profiles import Profiles
 from listrec_jax.data.tasks import Task
-from listrec_jax.errors import ListrecError
+from listrec_jax.errors import ListrecError, UnsupportedError
 from listrec_jax.retrieval.caps import Cap
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.serving import filters, request_ids
@@ -42,8 +44,8 @@ def _map_to_roles(request: Request, task: Task) -> Request:
         raise ListrecError(
             f"a run of {task.name} answers for lists: pass ids as `lists`, or `all_lists`, or `items`"
         )
-    if task.has_ratings and (request.items is not None or request.lists is not None):
-        raise ListrecError(f"a run of {task.name} reads only ratings, so it takes no `items` or `lists`")
+    if task.prediction and (request.items is not None or request.lists is not None):
+        raise ListrecError(f"a run of {task.name} reads only {task.pairs}, so it takes no `items` or `lists`")
     if request.text is not None and task.query != "list":
         raise ListrecError(
             f"`text` applies to complete_lists, but this run has {task.name}; see `search_lists`"
@@ -144,6 +146,7 @@ class RequestEncoder:
             for argument, value in (
                 (f"{self._task.feature}s", request.items),
                 (f"{self._task.target}s", request.lists),
+                ("friends", request.friends),
             )
             if request_ids.is_keyed(value)
         ]
@@ -198,7 +201,8 @@ class RequestEncoder:
                 history, order = merged, sequences.continue_order(order, added.order)
             matrices.append(history)
             orders.append(order)
-        self._check_users_identified(is_identified)
+        profiles, is_described = self._encode_profiles(training_indices)
+        self._check_users_identified(is_identified | is_described)
         items, lists = matrices
         popularity_weight = _check_popularity_weight(self._request.popularity_weight)
         return Histories(
@@ -208,8 +212,34 @@ class RequestEncoder:
             has_trained_embedding,
             self._encode_objectives(),
             popularity_weight,
-            *orders,
+            orders[0],
+            orders[1],
+            profiles,
         )
+
+    def _encode_profiles(self, training_indices: np.ndarray) -> tuple[Profiles, np.ndarray]:
+        """Returns the stored profiles with what the request adds, and [n] whether it describes the user."""
+        request, catalog = self._request, self._catalog
+        people = find_people(training_indices, catalog.query_owners)
+        stored = catalog.profiles.take_rows(people)
+        friends, attributes = stored.friends, stored.attributes
+        is_described = np.full(len(people), request.attributes is not None)
+        if request.attributes is not None:
+            given = filters.encode_user_attributes(catalog, request.attributes)
+            attributes = override_attributes(
+                attributes, take_attribute_rows(given, np.zeros(len(people), int))
+            )
+        if request.friends is not None:
+            if friends is None or catalog.people is None:
+                raise UnsupportedError("`friends` needs a run that was trained with the table friends")
+            added = self._encode_ids(request.friends, catalog.people, "friends")
+            is_described |= added.has_key | (not request_ids.is_keyed(request.friends))
+            is_valid = added.matrix.indices != csr.repeat_per_entry(added.matrix, people)
+            is_valid &= added.matrix.indices < friends.shape[1]  # An edit can add an owner.
+            friends = csr.to_binary(
+                friends + csr.resize_csr(csr.filter_entries(added.matrix, is_valid), *friends.shape)
+            )
+        return Profiles(friends, attributes), is_described
 
     def _check_users_identified(self, is_identified: np.ndarray) -> None:
         if not (self._request.fallback or self._users.is_anonymous or is_identified.all()):

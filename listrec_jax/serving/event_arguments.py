@@ -41,7 +41,7 @@ _KINDS = {
 def parse_events(snapshot: Snapshot, erasures: Erasures, events: EventsLike) -> list[Entry]:
     """Returns the entries of the events that change anything. An invalid event raises."""
     catalog = snapshot.catalog
-    if catalog.task.query != "user" or catalog.task.has_ratings:
+    if catalog.task.query != "user" or catalog.task.prediction:
         raise UnsupportedError(f"`record_events` does not apply to a run of {catalog.task.name}")
     table = _read_table(events)
     if not len(table):

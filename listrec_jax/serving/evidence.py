@@ -92,6 +92,26 @@ class Evidence:
         return not self._is_private_item[features].all() or self.share_words(first, second)
 
 
+def collect_friend_lists(snapshot: Snapshot, history: Histories) -> np.ndarray:
+    """Returns each list once for each friend who follows it now. Owners and private lists do not count."""
+    catalog, user_lists = snapshot.catalog, snapshot.context.user_lists
+    if history.profiles.friends is None:
+        return np.zeros(0, int)
+    friends = history.profiles.friends.indices
+    if (owners := catalog.query_owners) is not None:
+        queries = np.flatnonzero(np.isin(owners, friends) & ~catalog.get_restrictions("list")[1])
+        items = user_lists[queries]
+        return csr.from_pairs(
+            csr.repeat_per_entry(items, owners[queries]), items.indices, (owners.max() + 2, items.shape[1])
+        ).indices
+    followed = user_lists[friends]
+    if changes := snapshot.user_events.encode_events(
+        catalog, catalog.users.ids.take(friends).to_pylist()
+    ).lists:
+        followed = changes.apply_changes(followed)
+    return followed.indices[catalog.owners[followed.indices] != csr.repeat_per_entry(followed, friends)]
+
+
 def _share_most_words(words: set[str], title: str) -> bool:
     other_words = split_words(title)
     return len(words.intersection(other_words)) > MIN_WORD_FRACTION * max(len(words), len(other_words))

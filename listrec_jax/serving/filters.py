@@ -1,16 +1,18 @@
-"""Encodes the arguments `where` and `max_per`, which refer to the attributes and owners of lists."""
+"""Encodes the arguments that refer to attributes: `where`, `max_per` and `attributes`."""
 
 import numbers
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api.types import is_list_like
 
 from listrec_jax._internal import csr
-from listrec_jax.data.attributes import check_attribute_name, format_value
+from listrec_jax.data.attributes import check_attribute_name, format_attribute, format_value
 from listrec_jax.data.categories import split_values
 from listrec_jax.data.dataset import Catalog
+from listrec_jax.data.features import Attributes, hash_attributes
 from listrec_jax.errors import ListrecError
 from listrec_jax.retrieval.caps import Cap
 from listrec_jax.serving.request import MaxPer, Where
@@ -37,6 +39,17 @@ def encode_max_per(catalog: Catalog, max_per: MaxPer) -> tuple[Cap, ...]:
             raise ListrecError(f"`max_per[{column!r}]` must be an integer of at least 1, got {limit!r:.80}")
         caps.append(Cap(catalog.categories[column], min(int(limit), len(catalog.lists))))
     return tuple(caps)
+
+
+def encode_user_attributes(catalog: Catalog, values: Mapping[str, object]) -> Attributes:
+    """Returns one row."""
+    if not isinstance(values, Mapping):
+        raise ListrecError(f"`attributes` must be a dict keyed by column name, got a {type(values).__name__}")
+    for name in values:
+        check_attribute_name(name, catalog.profiles.attributes, "attributes", "user")
+    return hash_attributes(
+        {name: pa.array([format_attribute(value, name)]) for name, value in values.items()}
+    )
 
 
 def _check_columns[Value](

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from listrec_jax._internal import csr
-from listrec_jax.data.tasks import PREDICT_RATINGS, RECOMMEND_LISTS, Task
+from listrec_jax.data.tasks import RECOMMEND_LISTS, Task
 from listrec_jax.errors import ListrecError, UnsupportedError
-from listrec_jax.serving import catalog_frames, explanations, request_ids, results, search
+from listrec_jax.serving import catalog_frames, explanations, groups, request_ids, results, search
 from listrec_jax.serving.encoding import EncodedRequest
-from listrec_jax.serving.predictions import PairsLike, predict_pairs
+from listrec_jax.serving.predictions import PairsLike, make_pairs_spec, predict_pairs
 from listrec_jax.serving.ranking import RankingResult, rank_request
 from listrec_jax.serving.reasons import build_reasons
 from listrec_jax.serving.request import (
@@ -40,12 +40,17 @@ class Queries(abc.ABC):
         """The run's `config.task`."""
         return self._get_snapshot().catalog.task.name
 
+    @property
+    def roles(self) -> Task:
+        """The task as a value, which says what the run's queries and results are."""
+        return self._get_snapshot().catalog.task
+
     @expand_request(Request)
     def recommend(self, request: Request) -> pd.DataFrame:
         """Returns the best `k` lists for each user.
 
-        `items`, `lists`, `allow`, `block`, `novelty` and `diversity` apply to every user of the call, or are
-        a dict or pandas Series keyed by user id.
+        `items`, `lists`, `friends`, `allow`, `block`, `novelty` and `diversity` apply to every user of the
+        call, or are a dict or pandas Series keyed by user id.
 
         In the other tasks, the results, `allow`, `block`, `where` and `max_per` concern items. In
         `complete_lists`, `lists` or `all_lists` are the lists to complete, in place of `users`.
@@ -103,15 +108,20 @@ class Queries(abc.ABC):
         return _answer_request(snapshot, request)._replace(version=snapshot.version.number or None)
 
     def predict(self, pairs: PairsLike) -> pd.DataFrame:
-        """Returns `user_id`, `item_id` and the predicted `rating` of each row, in a run of `predict_ratings`.
+        """Returns the ids of each row, with its predicted `rating` or its `probability` of a click.
 
         An unknown user or item is predicted from the biases, and counted in `attrs["unknown"]`.
 
         Args:
-            pairs: A frame, a dict of columns or a file, with `user_id`, `item_id` and optionally `timestamp`.
+            pairs: A frame, a dict of columns or a file, with `user_id` and `item_id` or, for clicks on lists,
+                `list_id`. It may have `timestamp`, the context, and the attributes of users without feedback.
         """
-        _check_task(snapshot := self._get_snapshot(), PREDICT_RATINGS, "predict")
-        return predict_pairs(snapshot, pairs)
+        return predict_pairs(self._get_snapshot(), pairs)
+
+    @property
+    def prediction_columns(self) -> list[str]:
+        """The columns that `predict` reads."""
+        return list(make_pairs_spec(self._get_snapshot()).columns)
 
     @property
     def query_ids(self) -> list[str]:
@@ -182,8 +192,10 @@ def _answer_request(snapshot: Snapshot, request: ResultFilter) -> ResultTable:
 
 
 def _rank_users(snapshot: Snapshot, request: Request) -> tuple[Snapshot, EncodedRequest, RankingResult]:
-    """The returned snapshot has the model that ranked, which includes the term of `text`."""
+    """The returned snapshot has the model that ranked, which applies `group` and `text`."""
     encoded = snapshot.encode_request(request)
+    if request.group is not None:
+        snapshot, encoded = groups.merge_members(snapshot, encoded, request.group)
     if request.text is not None:
         snapshot = search.add_title_term(snapshot, encoded, request.text)
     return snapshot, encoded, rank_request(snapshot, encoded, request, request.variety)

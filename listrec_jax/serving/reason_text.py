@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from listrec_jax.data.dataset import Vocabulary
-from listrec_jax.data.tasks import Kind
+from listrec_jax.data.tasks import Kind, Task
 from listrec_jax.models.explanations import TermReason
 
-type ItemOrigin = Literal["liked", "followed", "owned or followed"]
+type ItemOrigin = Literal["liked", "followed", "owned or followed", "liked by a member"]
 """Whether the user consumed an item, or has it only through lists."""
 
 
@@ -29,17 +29,30 @@ POPULAR = Reason("Popular", "popular")
 NEW_LIST = Reason("New", "new")
 PRIVATE_HISTORY = Reason("Based on your activity", "activity")
 IN_OWNERS_LIST = Reason("In another list by the same owner", "in_owners_list")
+PROFILE = Reason("Based on your profile", "profile")
 NO_CAUSE = Reason("More to explore", "other")
 
 _ITEM_WORDINGS: dict[ItemOrigin, _ItemWording] = {
     "liked": _ItemWording("you liked", "which you liked", "liked_items"),
     "followed": _ItemWording("from lists you follow", "from a list you follow", "listed_items"),
     "owned or followed": _ItemWording("from your lists", "from one of your lists", "listed_items"),
+    "liked by a member": _ItemWording(
+        "that one or more of you liked", "which one of you liked", "liked_items"
+    ),
+}
+_FRIEND_SENTENCES = {
+    ("user", "list"): "Followed by {:,} of your friends",
+    ("user", "item"): "Liked by {:,} of your friends",
+    ("list", "item"): "In lists of {:,} of your friends",
 }
 
 
 def describe_term(term_reason: TermReason | None) -> Reason | None:
     return None if term_reason is None else Reason(term_reason.sentence, term_reason.reason_type)
+
+
+def describe_friends(count: int, task: Task) -> Reason:
+    return Reason(_FRIEND_SENTENCES[task.query, task.target].format(count), "friends")
 
 
 def describe_shared_items(

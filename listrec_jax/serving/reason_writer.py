@@ -6,10 +6,18 @@ import numpy as np
 
 from listrec_jax._internal import csr
 from listrec_jax.models import abilities, operations
-from listrec_jax.models.explanations import POPULARITY_TERM
+from listrec_jax.models.explanations import FRIENDS_TERM, POPULARITY_TERM, PROFILE_TERM
 from listrec_jax.serving import reason_text
 from listrec_jax.serving.causes import MAX_REASON_IDS, Cause, CauseRanker
-from listrec_jax.serving.evidence import Evidence, compare_rows, find_members, intersect_sorted
+from listrec_jax.serving.evidence import (
+    MIN_SHARED_COUNT,
+    Evidence,
+    collect_friend_lists,
+    compare_rows,
+    find_members,
+    intersect_sorted,
+)
+from listrec_jax.serving.groups import GROUP_ID
 from listrec_jax.serving.ranking import UserResults
 from listrec_jax.serving.reason_text import ItemOrigin, Reason
 from listrec_jax.serving.redaction import REDACTED_TERM, Redactor
@@ -52,6 +60,15 @@ class ReasonWriter:
             return self._describe_popularity(list_index)
         if cause.kind == REDACTED_TERM:
             return reason_text.PRIVATE_HISTORY
+        if cause.kind == PROFILE_TERM:
+            return reason_text.PROFILE
+        if cause.kind == FRIENDS_TERM:
+            count = int(np.count_nonzero(self._friend_lists == list_index))
+            return (
+                reason_text.describe_friends(count, self._snapshot.catalog.task)
+                if count >= MIN_SHARED_COUNT
+                else None
+            )
         if isinstance(self._model, abilities.NamesTerms):
             return reason_text.describe_term(self._model.term_reasons.get(cause.kind))
         return None
@@ -75,6 +92,10 @@ class ReasonWriter:
         return reason_text.POPULAR if self._is_popular[list_index] else None
 
     @functools.cached_property
+    def _friend_lists(self) -> np.ndarray:
+        return collect_friend_lists(self._snapshot, self._history)
+
+    @functools.cached_property
     def _public_items(self) -> np.ndarray:
         items = np.sort(self._data.get_history_items(self._history).indices)
         return items[~self._redactor.find_private("user", "item", items)]
@@ -84,7 +105,7 @@ class ReasonWriter:
         catalog = self._snapshot.catalog
         user_index = catalog.users.index.get(self._user_id)
         is_owner = user_index is not None and len(csr.get_row(catalog.owned, user_index)[0]) > 0
-        return "owned or followed" if is_owner else "followed"
+        return "owned or followed" if is_owner or self._user_id == GROUP_ID else "followed"
 
     def _find_shared_items(self, list_index: int) -> np.ndarray:
         return intersect_sorted(self._public_items, csr.get_row(self._data.item_positions, list_index)[0])
@@ -94,7 +115,8 @@ class ReasonWriter:
         shared_items, liked_items = self._find_shared_items(list_index), self._history.items.indices
         is_shared = find_members(causes, shared_items)
         is_liked = find_members(causes, liked_items)
-        origin: ItemOrigin = "liked" if is_liked[0] else self._derived_origin
+        liked_origin: ItemOrigin = "liked by a member" if self._user_id == GROUP_ID else "liked"
+        origin = liked_origin if is_liked[0] else self._derived_origin
         named_items = causes[(is_liked == is_liked[0]) & (is_shared == is_shared[0])].tolist()
         vocabulary = self._snapshot.catalog.items
         if not is_shared[0]:

@@ -235,7 +235,7 @@ class Recommender(Queries):
         requests: list[dict[str, Any]] = [
             {f"{task.query}s": catalog.users.ids.take(catalog.public_users[:1]).to_pylist()}
         ]
-        for length in () if task.has_ratings else WARM_UP_HISTORY_LENGTHS:
+        for length in () if task.prediction else WARM_UP_HISTORY_LENGTHS:
             lists = snapshot.model.data.tie_break_order[:length]
             requests.append({f"{task.target}s": catalog.lists.ids.take(lists).to_pylist()})
         for request in requests:

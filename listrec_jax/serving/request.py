@@ -32,6 +32,9 @@ type AttributeValue = str | int | float | bool | None
 type Where = Mapping[str, AttributeValue | Iterable[AttributeValue]] | None
 """The accepted values of each column."""
 
+type UserAttributes = Mapping[str, AttributeValue | Iterable[AttributeValue]] | None
+"""A user's values, by column."""
+
 type MaxPer = Mapping[str, int] | None
 """For each column, the maximum number of one query's results that have the same value."""
 
@@ -83,6 +86,13 @@ class Request(_ScoredRequest):
         None, "Items to append to the history. A user with a key may be unknown."
     )
     lists: PerUserIds = _declare_field(None, "Followed lists to append likewise, or the lists to complete.")
+    friends: PerUserIds = _declare_field(None, "Users to add to the friends. The user may then be unknown.")
+    attributes: UserAttributes = _declare_field(
+        None, "Values of `data.user_attributes`, in place of the stored ones."
+    )
+    group: str | None = _declare_field(
+        None, "`mean` or `least_misery`: one ranking for all the users together."
+    )
     text: str | None = _declare_field(None, "In complete_lists, the title of the list to complete.")
     include_seen: bool = _declare_field(
         False, "Whether to include followed lists, but not owned or disliked ones."

@@ -98,7 +98,21 @@ def _build_vectors(list_items: csr_array, item_weights: np.ndarray) -> csr_array
 
 class _Match(NamedTuple):
     list_cosines: np.ndarray  # [lists] of each list's own text
-    profile: np.ndarray  # [items], on the scale of `_Catalog.list_vectors`
+    item_cosines: np.ndarray  # [items] of each item's title
+
+    def sum_similar_lists(self, list_items: csr_array) -> np.ndarray:
+        """Returns [items] the weighted sum of the rows of the lists with the most similar texts."""
+        lists = np.flatnonzero(self.list_cosines)
+        lists = lists[np.argsort(-self.list_cosines[lists], kind="stable")[:SOURCE_LIST_COUNT]]
+        return self.list_cosines[lists] ** COSINE_POWER @ list_items[lists]
+
+    def compute_profile(self, list_vectors: csr_array) -> np.ndarray:
+        """Returns [items], on the scale of `list_vectors`."""
+        listed_items = self.sum_similar_lists(list_vectors) ** PROFILE_POWER
+        named_items = self.item_cosines**ITEM_COSINE_POWER
+        return _scale_to_norm(listed_items, self.list_cosines.max(initial=0)) + _scale_to_norm(
+            named_items, ITEM_TITLE_WEIGHT * self.item_cosines.max(initial=0)
+        )
 
 
 def _match_text(
@@ -127,16 +141,7 @@ def _match_text(
     list_cosines = np.zeros(len(is_public_list), np.float32)
     for part, (index, is_used) in zip(reversed(catalog.list_parts), sources, strict=True):
         list_cosines[part.rows] += index.compute_cosines(sorted(words), is_used)
-    item_cosines = catalog.item_index.compute_cosines(sorted(words), is_public_item)
-
-    lists = np.flatnonzero(list_cosines)
-    lists = lists[np.argsort(-list_cosines[lists], kind="stable")[:SOURCE_LIST_COUNT]]
-    listed_items = list_cosines[lists] ** COSINE_POWER @ catalog.list_vectors[lists]
-    profile = _scale_to_norm(listed_items**PROFILE_POWER, list_cosines.max(initial=0))
-    profile += _scale_to_norm(
-        item_cosines**ITEM_COSINE_POWER, ITEM_TITLE_WEIGHT * item_cosines.max(initial=0)
-    )
-    return _Match(list_cosines, profile)
+    return _Match(list_cosines, catalog.item_index.compute_cosines(sorted(words), is_public_item))
 
 
 def _scale_to_norm(vector: np.ndarray, norm: float | np.floating) -> np.ndarray:
@@ -149,7 +154,7 @@ def search_lists(snapshot: Snapshot, request: SearchRequest) -> results.ResultTa
     match = _match_text(
         catalog, request.text, snapshot.context.candidate_mask, ~snapshot.context.is_private_item
     )
-    relevance = match.list_cosines + catalog.list_vectors @ match.profile
+    relevance = match.list_cosines + catalog.list_vectors @ match.compute_profile(catalog.list_vectors)
     user_id = None if request.user is None else request_ids.parse_id(request.user, "user")
     encoded = snapshot.encode_request(copy_filters(request, users=user_id, fallback=True, include_seen=True))
     is_match = relevance > 0
@@ -207,8 +212,10 @@ def add_title_term(snapshot: Snapshot, request: EncodedRequest, text: str) -> Sn
         raise ListrecError(f"`text` is the title of one list, but the request has {len(request.histories):,}")
     data, catalog = snapshot.model.data, _get_catalog(snapshot)
     is_public = ~snapshot.catalog.get_restrictions("list")[1]
-    profile = _match_text(catalog, text, is_public, snapshot.context.candidate_mask).profile
-    profile = profile ** (1 / PROFILE_POWER) / catalog.item_weights
+    match = _match_text(catalog, text, is_public, snapshot.context.candidate_mask)
+    # Unlike a search, this wants the likeliest items, so it weights neither items nor lists by rarity.
+    counts = match.sum_similar_lists(data.follows)
+    profile = counts * (match.list_cosines.max() / (counts.max() or 1)) + match.item_cosines**COSINE_POWER
     if not profile.any():
         return snapshot
     profile /= profile.max()

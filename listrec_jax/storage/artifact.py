@@ -11,8 +11,10 @@ from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Catalog, Vocabulary
 from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.interactions import Feedback
+from listrec_jax.data.profiles import Profiles
 from listrec_jax.data.sequences import continue_order
-from listrec_jax.data.tasks import TASKS
+from listrec_jax.data.splits import describe_catalog
+from listrec_jax.data.tasks import Task, find_task
 from listrec_jax.data.text import Corpus
 from listrec_jax.storage.checkpoints import Checkpoint
 from listrec_jax.storage.files import JsonObject
@@ -25,11 +27,12 @@ _FEEDBACK_FIELDS = (
     "follows",
     "popularity",
     "follow_values",
+    "follow_context",
     "item_order",
     "list_order",
 )
 _PAIR_FIELDS = ("unseen_items", "unseen_lists", "disliked_lists", "unseen_item_order", "unseen_list_order")
-_RESTRICTION_FIELDS = ("owners", "recommendable", "is_private_user", "is_private_item")
+_RESTRICTION_FIELDS = ("owners", "recommendable", "is_private_user", "is_private_item", "query_owners")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,25 +75,32 @@ class ModelArtifact:
             # The names are users' text, and so are not keys of the tree.
             catalog["attribute_names"] = encode_strings(pa.array(self.catalog.attributes, pa.large_string()))
             catalog["attributes"] = encode_strings(pa.concat_arrays(self.catalog.attributes.values()))
+        if self.catalog.profiles:
+            catalog["profiles"] = vars(self.catalog.profiles)
+        if self.catalog.query_owner_ids is not None:
+            catalog["query_owner_ids"] = _encode_vocabulary(self.catalog.query_owner_ids)
         tree = {
             "params": self.state,
             "data": {name: getattr(self.data, name) for name in _FEEDBACK_FIELDS},
             **{name: getattr(self, name) for name in _PAIR_FIELDS},
             "catalog": catalog | {name: getattr(self.catalog, name) for name in _RESTRICTION_FIELDS},
         }
+        task = self.catalog.task
         return Checkpoint(
-            tree, {"model": self.settings, "task": self.catalog.task.name, "metrics": self.metrics}
+            tree, {"model": self.settings, "task": task.name, "target": task.target, "metrics": self.metrics}
         )
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "ModelArtifact":
         tree = checkpoint.tree
-        catalog = _decode_catalog(tree["catalog"], checkpoint.metadata["task"])
+        catalog = _decode_catalog(
+            tree["catalog"], find_task(checkpoint.metadata["task"], checkpoint.metadata.get("target"))
+        )
         return cls(
             settings=checkpoint.metadata["model"],
             state=tree["params"],
             data=Feedback(
-                **tree["data"], corpus=Corpus.make_empty(len(catalog.items)), list_texts=catalog.list_texts
+                **tree["data"], corpus=Corpus.make_empty(len(catalog.items)), **describe_catalog(catalog)
             ),
             **{name: tree[name] for name in _PAIR_FIELDS},
             catalog=catalog,
@@ -98,7 +108,7 @@ class ModelArtifact:
         )
 
 
-def _decode_catalog(tree: dict[str, PyTree], task_name: str) -> Catalog:
+def _decode_catalog(tree: dict[str, PyTree], task: Task) -> Catalog:
     users, lists, items = (_decode_vocabulary(tree[name]) for name in VOCABULARY_NAMES)
     descriptions = decode_strings(**tree["descriptions"]) if "descriptions" in tree else None
     attributes = {}
@@ -113,7 +123,9 @@ def _decode_catalog(tree: dict[str, PyTree], task_name: str) -> Catalog:
         items,
         descriptions=descriptions,
         attributes=attributes,
-        task=TASKS[task_name],
+        task=task,
+        profiles=Profiles(**tree.get("profiles", {})),
+        query_owner_ids=_decode_vocabulary(tree["query_owner_ids"]) if "query_owner_ids" in tree else None,
         **restrictions,
     )
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from listrec_jax.data.dataset import Catalog, TableRows
+from listrec_jax.data.features import Attributes
 from listrec_jax.storage import atomic, checkpoints
 from listrec_jax.storage.artifact import ModelArtifact, decode_strings, encode_strings
 from listrec_jax.storage.lineage import Lineage
@@ -37,7 +38,7 @@ class RankingHoldout:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RatingHoldout:
-    """The n test ratings and their predictions, from before any refit, sorted by user and item."""
+    """The n test ratings or clicks and their predictions, from before any refit, sorted by user and item."""
 
     users: np.ndarray  # [n] user indices
     items: np.ndarray  # [n] item indices
@@ -45,6 +46,7 @@ class RatingHoldout:
     ratings: np.ndarray  # [n]
     model_ratings: np.ndarray  # [n]
     baseline_ratings: np.ndarray  # [n] predicted from the biases
+    context: Attributes | None = None
 
 
 type Holdout = RankingHoldout | RatingHoldout

@@ -1,7 +1,7 @@
 """Splits a pytree into a JSON description of its structure and a flat set of named arrays, and joins them.
 
-Decoding builds dataclasses and named tuples without calling their constructors. A class whose fields have
-changed since a run was stored converts them in its class method `from_earlier_fields`.
+Decoding builds dataclasses and named tuples without calling their constructors. A field that a stored run
+lacks gets its default. After any other change, the class method `from_earlier_fields` converts them.
 """
 
 import collections
@@ -66,6 +66,13 @@ def _get_field_names(container_class: type) -> list[str] | None:
     if issubclass(container_class, tuple) and hasattr(container_class, "_fields"):
         return list(container_class._fields)
     return None
+
+
+def _get_defaults(container_class: type) -> dict[str, PyTree]:
+    if not dataclasses.is_dataclass(container_class):
+        return getattr(container_class, "_field_defaults", {})
+    fields = dataclasses.fields(container_class)
+    return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
 
 
 def _is_numpy_scalar_type(value: object) -> bool:
@@ -218,13 +225,14 @@ class _Decoder:
     def decode_record(self, node: JsonObject, fields: dict[str, PyTree]) -> PyTree:
         def has_stored_fields(match: type) -> bool:
             names = _get_field_names(match)
-            return names is not None and set(names) == set(fields)
+            return names is not None and set(names) == fields.keys() | _get_defaults(match)
 
         record_class = self.find_class(
             node, lambda match: has_stored_fields(match) or hasattr(match, "from_earlier_fields")
         )
         if not has_stored_fields(record_class):
             return record_class.from_earlier_fields(**fields)
+        fields = _get_defaults(record_class) | fields
         if issubclass(record_class, tuple):
             return tuple.__new__(record_class, [fields[name] for name in record_class._fields])
         record = object.__new__(record_class)

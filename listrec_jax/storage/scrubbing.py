@@ -9,6 +9,8 @@ from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import NO_OWNER, Catalog, Vocabulary, replace_texts
+from listrec_jax.data.features import take_attribute_rows
+from listrec_jax.data.splits import describe_catalog
 from listrec_jax.models import blend, operations, registry
 from listrec_jax.storage import atomic, files
 from listrec_jax.storage.artifact import ModelArtifact
@@ -23,20 +25,27 @@ _PLACEHOLDER_PREFIX = "\0erased "
 
 def find_erased_users(artifact: ModelArtifact, erasures: Erasures) -> list[int]:
     """Returns the indices of the erased users that `artifact` still names."""
-    if artifact.catalog.task.query != "user":
+    if (people := artifact.catalog.people) is None:
         return []
     export_time = ModelVersion(0, artifact.export).user_export_time
-    return list(erasures.find_erased_users(artifact.catalog.users, export_time))
+    return list(erasures.find_erased_users(people, export_time))
 
 
 def hide_users(catalog: Catalog, users: Sequence[int]) -> Catalog:
-    """Returns `catalog` without the ids of `users`, which makes their rows unreachable."""
-    ids = replace_texts(catalog.users.ids, {user: f"{_PLACEHOLDER_PREFIX}{user}" for user in users})
+    """Returns `catalog` without the ids and profiles of `users`, which makes their rows unreachable."""
+    people = catalog.people
+    assert people is not None
+    ids = replace_texts(people.ids, {user: f"{_PLACEHOLDER_PREFIX}{user}" for user in users})
     is_erased = np.isin(np.arange(len(ids)), users)
-    aliases = {alias: index for alias, index in catalog.users.aliases.items() if not is_erased[index]}
+    aliases = {alias: index for alias, index in people.aliases.items() if not is_erased[index]}
+    people = Vocabulary(ids, people.titles, aliases)
+    catalog = dataclasses.replace(catalog, profiles=catalog.profiles.remove_people(is_erased))
+    if (owners := catalog.query_owners) is not None:
+        owners = np.where(np.isin(owners, users), NO_OWNER, owners)
+        return dataclasses.replace(catalog, query_owner_ids=people, query_owners=owners)
     return dataclasses.replace(
         catalog,
-        users=Vocabulary(ids, catalog.users.titles, aliases),
+        users=people,
         owners=np.where(np.isin(catalog.owners, users), NO_OWNER, catalog.owners),
         is_private_user=is_erased if catalog.is_private_user is None else is_erased | catalog.is_private_user,
     )
@@ -47,10 +56,21 @@ def scrub_run(run: FinishedRun, erasures: Erasures) -> FinishedRun:
     artifact, data, catalog = run.artifact, run.artifact.data, run.artifact.catalog
     if not (users := find_erased_users(artifact, erasures)):
         return run
+    hidden_catalog = hide_users(catalog, users)
+    data = dataclasses.replace(data, **describe_catalog(hidden_catalog))
+    if catalog.query_owners is not None:  # The rows are those of lists, which stay.
+        return dataclasses.replace(
+            run, artifact=dataclasses.replace(artifact, data=data, catalog=hidden_catalog)
+        )
     is_kept = ~np.isin(np.arange(data.user_count), users)
+    if data.follow_context and data.follow_values is not None:
+        context = take_attribute_rows(data.follow_context, csr.repeat_per_entry(data.follow_values, is_kept))
+        data = dataclasses.replace(data, follow_context=context)
     members = {
         label: member._replace(
-            state=operations.erase_users(registry.build_model(member.settings, data), member.state, ~is_kept)
+            state=operations.erase_users(
+                registry.build_model(member.settings, artifact.data), member.state, ~is_kept
+            )
         )
         for label, member in blend.split_members(artifact.settings, artifact.state).items()
     }
@@ -61,7 +81,7 @@ def scrub_run(run: FinishedRun, erasures: Erasures) -> FinishedRun:
         ),
         state=states if artifact.settings["name"] == blend.Blend.name else states[artifact.settings["name"]],
         data=_clear_rows(data, is_kept, ["consumed", "follows", "follow_values", "item_order", "list_order"]),
-        catalog=hide_users(catalog, users),
+        catalog=hidden_catalog,
     )
     lineage, holdout = run.record.lineage, run.record.holdout
     record = dataclasses.replace(
@@ -97,7 +117,10 @@ def _remove_hashes(
 def _scrub_holdout(holdout: Holdout, is_kept: np.ndarray) -> Holdout:
     rows = np.flatnonzero(is_kept[holdout.users])
     if isinstance(holdout, RatingHoldout):
-        names = [name for name, column in vars(holdout).items() if column is not None]
+        names = [name for name, column in vars(holdout).items() if isinstance(column, np.ndarray)]
+        holdout = dataclasses.replace(
+            holdout, context=holdout.context and take_attribute_rows(holdout.context, rows)
+        )
     else:
         names = ["users", "history_items", "history_lists", "model_ranking", "popularity_ranking"]
         holdout = _clear_rows(holdout, is_kept, ["held_out"])
@@ -110,6 +133,6 @@ def overwrite_run(directory: RunDirectory, run: FinishedRun) -> None:
     directory.save_artifact(run.artifact)
     save_record(directory, run.record)
     directory.write_header(dataclasses.replace(directory.read_header(), format=FORMAT_VERSION))
-    if (path := directory.path / PER_USER_FILENAME).exists():
+    if (path := directory.path / PER_USER_FILENAME).exists() and run.artifact.catalog.task.query == "user":
         per_user = pd.read_parquet(path)
         files.write_table(path, per_user[per_user["user_id"].isin(run.artifact.catalog.users.index)])

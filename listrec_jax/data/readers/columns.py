@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Mapping, Sequence
 
+from listrec_jax.data.attributes import ATTRIBUTE_SETTINGS, AttributeNames
 from listrec_jax.errors import ListrecError, make_unknown_name_error
 
 ESCAPE_STYLES = ("backslash", "none")
@@ -85,32 +86,42 @@ TABLE_SPECS = {
     "user_lists": ColumnSpec(("user_id", "list_id"), ("timestamp", "split", "rating")),
     "items": ColumnSpec(("item_id",), ("title", "text", "recommendable")),
     "lists": ColumnSpec(("list_id",), ("title", "description", "owner_id", "recommendable")),
+    "friends": ColumnSpec(("user_id", "friend_id"), ("timestamp",)),
+    "users": ColumnSpec(("user_id",)),
+    "impressions": ColumnSpec(("user_id", "clicked"), ("item_id", "list_id", "timestamp", "split")),
 }
+# Other exports have these names too, so such a table counts only if it has the columns and is needed.
+OPTIONAL_TABLES = ("friends", "users", "impressions")
 
 
-def parse_attribute_names(names: str | Sequence[str], kind: str = "list") -> list[str]:
-    """Returns the distinct names of `data.{kind}_attributes`, without the columns that are always read.
+def parse_attribute_names(**settings: str | Sequence[str]) -> AttributeNames:
+    """Takes `ATTRIBUTE_SETTINGS`. It leaves out repeated names, and the columns that are always read.
 
-    >>> parse_attribute_names(["language", "owner_id", "language"])
+    >>> parse_attribute_names(list_attributes=["language", "owner_id", "language"])["lists"]
     ['language']
     """
-    names = [names] if isinstance(names, str) else names
-    if not isinstance(names, Collection) or not all(isinstance(name, str) and name.strip() for name in names):
-        raise ListrecError(f"data.{kind}_attributes must be column names, got {names!r:.80}")
-    standard_keys = set(map(normalize_name, TABLE_SPECS[f"{kind}s"].columns))
-    for name in names:
-        if name != "owner_id" and normalize_name(name) in standard_keys:
-            raise ListrecError(
-                f"data.{kind}_attributes names {name!r}, a standard column of {kind}s; remove it"
-            )
-    return [name for name in dict.fromkeys(names) if (kind, name) != ("list", "owner_id")]
+    names_by_table = {}
+    for table, setting in ATTRIBUTE_SETTINGS.items():
+        names = settings.get(setting, ())
+        names = [names] if isinstance(names, str) else names
+        if not isinstance(names, Collection) or not all(
+            isinstance(name, str) and name.strip() for name in names
+        ):
+            raise ListrecError(f"data.{setting} must be column names, got {names!r:.80}")
+        names = [name for name in dict.fromkeys(names) if (table, name) != ("lists", "owner_id")]
+        for name in names:
+            if normalize_name(name) in map(normalize_name, TABLE_SPECS[table].columns):
+                raise ListrecError(f"data.{setting} names {name!r}, a standard column of {table}; remove it")
+        names_by_table[table] = names
+    if shared := set(names_by_table["users"]) & set(names_by_table["impressions"]):
+        raise ListrecError(
+            f"data.user_attributes and data.context both name {min(shared)!r}; rename one column"
+        )
+    return names_by_table
 
 
 def make_table_specs(
-    names: Mapping[str, str],
-    list_attributes: Sequence[str] = (),
-    item_attributes: Sequence[str] = (),
-    escape: str | None = None,
+    names: Mapping[str, str], attribute_names: AttributeNames | None = None, escape: str | None = None
 ) -> dict[str, ColumnSpec]:
     """Returns `TABLE_SPECS` with the mapping `data.names` applied, and with the attribute columns."""
     if escape not in (None, *ESCAPE_STYLES):
@@ -131,6 +142,5 @@ def make_table_specs(
         if not isinstance(name, str) or not name.strip():
             raise ListrecError(f"data.names.{key} must be a name, got {name!r}")
     return specs | {
-        "lists": specs["lists"].with_attributes(list_attributes),
-        "items": specs["items"].with_attributes(item_attributes),
+        table: specs[table].with_attributes(columns) for table, columns in (attribute_names or {}).items()
     }

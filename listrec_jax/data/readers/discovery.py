@@ -5,10 +5,18 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from listrec_jax._internal.logs import logger
 from listrec_jax.data.readers import formats
-from listrec_jax.data.readers.columns import TABLE_SPECS, ColumnSpec, normalize_name
+from listrec_jax.data.readers.columns import (
+    IGNORE_COLUMN,
+    OPTIONAL_TABLES,
+    TABLE_SPECS,
+    ColumnSpec,
+    normalize_name,
+)
 from listrec_jax.data.readers.streams import get_format_suffix
 from listrec_jax.data.readers.unused_columns import match_restriction
+from listrec_jax.data.validation import needs_list_items
 from listrec_jax.errors import ListrecError
 
 # One suffix, or a chain such as `.snappy.parquet` or `.csv.gz`.
@@ -16,28 +24,35 @@ _SUFFIX_CHAIN = re.compile(
     r"(\.(snappy|gz|gzip|zstd?|lz4|br|brotli|zlib))?(\.[a-z][a-z0-9]*)?$", re.IGNORECASE
 )
 _MIN_NAME_SIMILARITY = 0.85
+_CORE_TABLES = [table for table in TABLE_SPECS if table not in OPTIONAL_TABLES]
 
 
 def find_tables(
     directory: Path, names: Mapping[str, str], specs: Mapping[str, ColumnSpec]
 ) -> dict[str, Path]:
-    """Returns the file or directory of each table that is present."""
+    """Returns the file or directory of each table of `specs` that is present."""
     entries = _list_entries(directory)
     paths = {}
-    for table in TABLE_SPECS:
+    for table, spec in specs.items():
         name = names.get(table, table)
-        if path := _find_table(directory, entries, name):
+        if table in OPTIONAL_TABLES and name == IGNORE_COLUMN:
+            continue
+        if table in OPTIONAL_TABLES and table not in names and not spec.attributes:
+            path = _find_optional_table(directory, entries, table, spec)
+        else:
+            path = _find_table(directory, entries, name)
+        if path:
             paths[table] = path
         elif table in names:
             raise ListrecError(f"data.names.{table} is {name!r}, but {directory} has no such table")
 
     # A table that `names` maps was chosen explicitly, so similar files are not mistakes.
-    unmapped_tables = [table for table in TABLE_SPECS if table not in names]
+    unmapped_tables = [table for table in _CORE_TABLES if table not in names]
     used_keys = {_get_name_key(path) for path in paths.values()}
     for entry in entries:
         if _get_name_key(entry) not in used_keys:
             _check_unused_entry(entry, unmapped_tables, paths, specs)
-    if "list_items" not in paths and ("user_items" not in paths or paths.keys() & {"user_lists", "lists"}):
+    if needs_list_items(paths):
         raise ListrecError(f"{directory} has no list_items table ({', '.join(formats.SUFFIXES)})")
     return paths
 
@@ -50,7 +65,7 @@ def check_no_tables(directory: Path, layout: str) -> None:
 
 def list_table_entries(directory: Path) -> list[Path]:
     """Returns the entries that have the name of a table."""
-    table_keys = set(map(normalize_name, TABLE_SPECS))
+    table_keys = set(map(normalize_name, _CORE_TABLES))
     return [entry for entry in _list_entries(directory) if _get_name_key(entry) in table_keys]
 
 
@@ -81,6 +96,17 @@ def _find_table(directory: Path, entries: list[Path], name: str) -> Path | None:
     if matches and not readable:
         formats.check_format(matches[0])
     return readable[0] if readable else None
+
+
+def _find_optional_table(directory: Path, entries: list[Path], table: str, spec: ColumnSpec) -> Path | None:
+    """Returns None, with a warning, if what has the name `table` lacks its columns or cannot be read."""
+    try:
+        if (path := _find_table(directory, entries, table)) is not None:
+            formats.check_header(path, spec)
+    except ListrecError as error:
+        logger.warning("not read as the table %s: %s", table, error)
+        return None
+    return path
 
 
 def _check_unused_entry(
@@ -120,7 +146,8 @@ def _match_header(file: Path, paths: Mapping[str, Path], specs: Mapping[str, Col
         return None
     if "rank" in map(normalize_name, header) and "score" in map(normalize_name, header):
         return None  # the output of `recommend`
-    for table, spec in specs.items():
+    for table in _CORE_TABLES:
+        spec = specs[table]
         columns = spec.find_columns(header)
         if not columns.keys() >= set(spec.required):
             continue

@@ -44,6 +44,12 @@ def read_header(path: Path, spec: ColumnSpec) -> Sequence[str]:
         return json_lines.read_header(path) if suffix in _JSON_SUFFIXES else delimited.read_header(path, spec)
 
 
+def check_header(path: Path, spec: ColumnSpec) -> None:
+    """Raises unless the file, or the first file of the directory, has the required columns."""
+    for file in list_data_files(path)[:1] if path.is_dir() else [path]:
+        spec.select_columns(read_header(file, spec), str(file))
+
+
 def log_unused_columns(table: Table, spec: ColumnSpec) -> None:
     if unused_names := spec.list_unused_names(table.header):
         logger.warning("%s: ignoring the columns %s", table.source, ", ".join(unused_names))

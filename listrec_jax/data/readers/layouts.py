@@ -17,7 +17,13 @@ from listrec_jax.data.readers import (
     research,
     stack_exchange,
 )
-from listrec_jax.data.readers.columns import TABLE_SPECS, make_table_specs, parse_attribute_names
+from listrec_jax.data.readers.columns import (
+    IGNORE_COLUMN,
+    OPTIONAL_TABLES,
+    TABLE_SPECS,
+    make_table_specs,
+    parse_attribute_names,
+)
 from listrec_jax.data.readers.frames import read_frame
 from listrec_jax.data.readers.streams import convert_read_errors
 from listrec_jax.data.readers.unused_columns import check_mapped_columns, check_restrictions
@@ -32,6 +38,8 @@ def read(
     min_rating: float | None = None,
     list_attributes: Sequence[str] = (),
     item_attributes: Sequence[str] = (),
+    user_attributes: Sequence[str] = (),
+    context: Sequence[str] = (),
     attribute_separator: str | None = None,
     escape: str | None = None,
 ) -> Dataset:
@@ -41,14 +49,21 @@ def read(
         path: The directory, or the dump's `Posts.xml` or `.7z` file.
         names: Maps table and column names to those in the input, as in
             `{"user_lists": "follows", "list_id": "shelf"}`. A key such as `"lists:list_id"` maps a column
-            of one table, and the value `"-"` ignores an optional column.
+            of one table, and the value `"-"` ignores an optional column, `friends` or `impressions`.
         min_rating: The lowest `rating` of a positive pair. By default, any rating above 0 is positive.
         list_attributes: Further columns of `lists` to keep, for `where` and `max_per`.
         item_attributes: Likewise of `items`, for the tasks that recommend items.
+        user_attributes: The columns of `users` that models read. Without any, that table is not read.
+        context: The further columns of `impressions` that models read.
         attribute_separator: What separates several values of an attribute in one cell. By default, `|`.
         escape: `"backslash"` for CSV that writes a quote as `\\"`, or `"none"` if a backslash is always text.
     """
-    attribute_names = parse_attribute_names(list_attributes), parse_attribute_names(item_attributes, "item")
+    attribute_names = parse_attribute_names(
+        list_attributes=list_attributes,
+        item_attributes=item_attributes,
+        user_attributes=user_attributes,
+        context=context,
+    )
     path, export = to_local_path(path, "data.path"), ExportTimes.from_current_time()
     with convert_read_errors(path):
         if not path.exists():
@@ -59,14 +74,16 @@ def read(
                 raise ListrecError(
                     f"{path} is one file; give the directory of list_items and the user tables"
                 )
-            specs = make_table_specs(names or {}, *attribute_names, escape)
+            specs = make_table_specs(names or {}, attribute_names, escape)
+            if not attribute_names["users"]:
+                del specs["users"]
             paths = discovery.find_tables(path, names or {}, specs)
             tables = {name: formats.read_table(file, specs[name]) for name, file in paths.items()}
             _check_columns(tables, names or {})
             export = export.with_earlier_times(
                 {name: formats.get_modification_time(file) for name, file in paths.items()}
             )
-    dataset = build_dataset(tables, min_rating, *attribute_names, attribute_separator)
+    dataset = build_dataset(tables, min_rating, attribute_names, attribute_separator)
     return dataclasses.replace(dataset, is_research_layout=research.is_research_layout(path), export=export)
 
 
@@ -76,6 +93,8 @@ def from_frames(
     min_rating: float | None = None,
     list_attributes: Sequence[str] = (),
     item_attributes: Sequence[str] = (),
+    user_attributes: Sequence[str] = (),
+    context: Sequence[str] = (),
     attribute_separator: str | None = None,
     **frames: object,
 ) -> Dataset:
@@ -86,15 +105,23 @@ def from_frames(
         min_rating: The lowest `rating` of a positive pair. By default, any rating above 0 is positive.
         list_attributes: Further columns of `lists` to keep, for `where` and `max_per`.
         item_attributes: Likewise of `items`, for the tasks that recommend items.
+        user_attributes: The columns of `users` that models read. Without any, that table is not read.
+        context: The further columns of `impressions` that models read.
         attribute_separator: What separates several values of an attribute in one cell. By default, `|`.
-        **frames: The tables `list_items`, `user_items`, `user_lists`, `items` and `lists`.
+        **frames: The tables `list_items`, `user_items`, `user_lists`, `items`, `lists`, `friends`,
+            `users` and `impressions`.
 
     >>> from_frames(list_items={"list_id": ["space"], "item_id": ["dune"]},
     ...             user_items={"user_id": ["ann"], "item_id": ["dune"]})
     1 users, 1 lists, 1 items, 1 list_items, 1 user_items, 0 user_lists
     """
-    attribute_names = parse_attribute_names(list_attributes), parse_attribute_names(item_attributes, "item")
-    specs = make_table_specs(names or {}, *attribute_names)
+    attribute_names = parse_attribute_names(
+        list_attributes=list_attributes,
+        item_attributes=item_attributes,
+        user_attributes=user_attributes,
+        context=context,
+    )
+    specs = make_table_specs(names or {}, attribute_names)
     tables = {}
     for name, frame in frames.items():
         if name not in TABLE_SPECS:
@@ -103,11 +130,14 @@ def from_frames(
             tables[name] = read_frame(frame, specs[name], name)
             formats.log_unused_columns(tables[name], specs[name])
     _check_columns(tables, names or {})
-    return build_dataset(tables, min_rating, *attribute_names, attribute_separator)
+    return build_dataset(tables, min_rating, attribute_names, attribute_separator)
 
 
 def _read_published_layout(path: Path, names: Mapping[str, str]) -> dict[str, Table] | None:
     """Returns the tables of a public data set, or None if `path` has none of their layouts."""
+    names = {
+        key: name for key, name in names.items() if not (key in OPTIONAL_TABLES and name == IGNORE_COLUMN)
+    }
     is_research_layout = research.is_research_layout(path)
     if is_research_layout or stack_exchange.is_dump(path):
         layout = "a research layout" if is_research_layout else "a Stack Exchange dump"

@@ -4,7 +4,13 @@ import difflib
 import re
 from collections.abc import Mapping
 
-from listrec_jax.data.readers.columns import IGNORE_COLUMN, TABLE_SPECS, ColumnSpec, normalize_name
+from listrec_jax.data.readers.columns import (
+    IGNORE_COLUMN,
+    OPTIONAL_TABLES,
+    TABLE_SPECS,
+    ColumnSpec,
+    normalize_name,
+)
 from listrec_jax.data.table import Table
 from listrec_jax.errors import ListrecError
 
@@ -47,6 +53,8 @@ def check_restrictions(tables: Mapping[str, Table], specs: Mapping[str, ColumnSp
     It does not if `data.names` maps that column, or if it is in `lists` or `items` beside the column itself.
     """
     for table_name, table in tables.items():
+        if table_name in OPTIONAL_TABLES:
+            continue
         kind = "item" if table_name == "items" else "list"
         target_spec = specs[f"{kind}s"]
         found_columns = tables[f"{kind}s"].columns.column_names if f"{kind}s" in tables else ()

@@ -22,6 +22,8 @@ def count_entities(artifact: ModelArtifact, is_ignored: np.ndarray) -> dict[str,
         f"{task.query}s": len(catalog.users),
         f"{task.pair_table} rows": data.follows.nnz + artifact.unseen_lists.nnz,
     }
+    counts["friends rows"] = int(np.sum(catalog.profiles.count_values("friends")))
+    counts["values of user attributes"] = int(np.sum(catalog.profiles.count_values("attributes")))
     if task.query == "list":
         return counts
     item_feature_count = len(catalog.lists) if task.target == "item" else 0  # Each item is its own feature.
@@ -66,6 +68,12 @@ def check_changes(candidate: ModelArtifact, live: MatchedRun, max_change: float)
             mapping.map_list_items(live_items).multiply(candidate.data.list_items).nnz,
             live_items.nnz,
         )
+    live_friends, friends = (run.catalog.profiles.friends for run in (artifact, candidate))
+    if live_friends is not None and friends is not None:
+        counts["friends"] = (
+            live.people.map_columns(live.people.map_rows(live_friends)).multiply(friends).nnz,
+            live_friends.nnz,
+        )
     fractions = {table: 1 - kept_count / count for table, (kept_count, count) in counts.items() if count}
     details = "gone or changed: " + ", ".join(
         f"{fraction:.1%} of {table}" for table, fraction in fractions.items()
@@ -77,7 +85,7 @@ def check_changes(candidate: ModelArtifact, live: MatchedRun, max_change: float)
 
 def _count_changed_ratings(candidate: ModelArtifact, live: MatchedRun) -> int:
     """Counts the pairs that both runs were trained on, with different ratings."""
-    if not candidate.catalog.task.has_ratings:
+    if not candidate.catalog.task.prediction or candidate.catalog.task.repeats_pairs:
         return 0
     live_ratings, ratings = live.mapping.map_follows(_get_ratings(live.run.artifact)), _get_ratings(candidate)
     rows, columns = csr.to_binary(live_ratings).multiply(csr.to_binary(ratings)).nonzero()

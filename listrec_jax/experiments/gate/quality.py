@@ -12,6 +12,7 @@ from listrec_jax.data.interactions import Histories
 from listrec_jax.data.sequences import take_order_rows
 from listrec_jax.data.tasks import Task
 from listrec_jax.evaluation import metrics
+from listrec_jax.evaluation.ratings import compute_losses, convert_mean_loss
 from listrec_jax.evaluation.significance import compute_paired_p_value, compute_signed_rank_test
 from listrec_jax.experiments.gate.check import Check
 from listrec_jax.experiments.gate.retest import MIN_USER_COUNT, retest_on_new_pairs
@@ -72,7 +73,7 @@ def _check_holdout(
         baseline = artifact.catalog.task.baseline
         return [Check(name, "skipped", details) for name in ([LIVE_MODEL] if live else []) + [baseline]]
     if isinstance(holdout, RatingHoldout):
-        return _check_ratings(holdout, live, significance)
+        return _check_ratings(holdout, live, artifact.catalog.task, significance)
 
     checks, test_set = [], _select_test_set(artifact, holdout, is_hidden)
     if live is not None:
@@ -122,6 +123,7 @@ def _rank_with_live_model(
         np.ones(len(rows), bool),
         _item_order=take_order_rows(candidate.item_order, holdout.users[rows]),
         _list_order=take_order_rows(candidate.list_order, holdout.users[rows]),
+        profiles=candidate.data.get_profiles(holdout.users[rows]),
     )
     depth = holdout.model_ranking.shape[1]
     return make_stored_ranker(live).rank_lists(histories, test_set.mask, depth, None).lists
@@ -132,40 +134,55 @@ def _skip_comparison(name: str, description: str, query_kind: str) -> Check:
     return Check(name, "skipped", details)
 
 
-def _check_ratings(holdout: RatingHoldout, live: MatchedRun | None, significance: float) -> list[Check]:
+def _check_ratings(
+    holdout: RatingHoldout, live: MatchedRun | None, task: Task, significance: float
+) -> list[Check]:
     checks, rows = [], np.arange(len(holdout.users))
     if live is not None:
-        pairs = Pairs(holdout.users, holdout.items, holdout.times)
+        pairs = Pairs(holdout.users, holdout.items, holdout.times, context=holdout.context)
         shape = len(live.catalog.users), len(live.catalog.lists)
-        unseen_rows = live.select_unseen_follows(pairs.to_csr(shape, rows + 1)).data - 1
+        unseen_rows = np.flatnonzero(
+            live.select_unseen_follows(pairs.to_csr(shape))[pairs.users, pairs.targets]
+        )
         predict_ratings = make_stored_ranker(live).predict_ratings
         assert predict_ratings is not None
         live_ratings = predict_ratings(pairs.select_rows(unseen_rows))
-        checks.append(_compare_ratings(LIVE_MODEL, live_ratings, holdout, unseen_rows, significance))
+        checks.append(_compare_ratings(LIVE_MODEL, live_ratings, holdout, unseen_rows, task, significance))
         if checks[0].result != "skipped":
             rows = unseen_rows
-    return [*checks, _compare_ratings(BIASES, holdout.baseline_ratings[rows], holdout, rows, significance)]
+    return [
+        *checks,
+        _compare_ratings(BIASES, holdout.baseline_ratings[rows], holdout, rows, task, significance),
+    ]
 
 
 def _compare_ratings(
-    name: str, other_ratings: np.ndarray, holdout: RatingHoldout, rows: np.ndarray, significance: float
+    name: str,
+    other_ratings: np.ndarray,
+    holdout: RatingHoldout,
+    rows: np.ndarray,
+    task: Task,
+    significance: float,
 ) -> Check:
-    """Tests each user's sum of squared errors on `rows`, since one user's errors are not independent.
+    """Tests each user's sum of losses on `rows`, since one user's errors are not independent.
 
     The test is on ranks: one huge error would inflate the variance of a t-test, and hide every other.
     """
     users, user_rows = np.unique(holdout.users[rows], return_inverse=True)
-    description = f"{len(rows):,} ratings of {len(users):,} users"
+    description = f"{len(rows):,} {task.pairs} of {len(users):,} users"
     if len(users) < MIN_USER_COUNT:
         return _skip_comparison(name, description, "user")
+    metric_name = task.default_metric
     error_sums = [
-        np.bincount(user_rows, (predictions - holdout.ratings[rows]) ** 2)
+        np.bincount(user_rows, compute_losses(metric_name, predictions, holdout.ratings[rows]))
         for predictions in (holdout.model_ratings[rows], other_ratings)
     ]
-    candidate_rmse, other_rmse = np.sqrt(np.sum(error_sums, axis=1) / len(rows))
+    candidate_value, other_value = convert_mean_loss(metric_name, np.sum(error_sums, axis=1) / len(rows))
     statistic, p_value = compute_signed_rank_test(error_sums[0] - error_sums[1])
     is_worse = statistic > 0 and p_value < significance
-    details = f"rmse {candidate_rmse:.4f} against {other_rmse:.4f}, p = {p_value:.2g}, on {description}"
+    details = (
+        f"{metric_name} {candidate_value:.4f} against {other_value:.4f}, p = {p_value:.2g}, on {description}"
+    )
     return Check(name, "failed" if is_worse else "passed", details)
 
 

@@ -66,7 +66,12 @@ def retest_on_new_pairs(candidate: FinishedRun, live: MatchedRun) -> Holdout | N
 def _rebuild_dataset(run: FinishedRun, item_texts: pa.Array) -> Dataset:
     artifact, data = run.artifact, run.artifact.data
     follows = Pairs.from_csr(data.follows)
-    if data.follow_values is not None:
+    if data.follow_values is not None and artifact.catalog.task.repeats_pairs:
+        rows = csr.get_entry_rows(data.follow_values)
+        follows = Pairs(
+            rows, data.follow_values.indices, values=data.follow_values.data, context=data.follow_context
+        )
+    elif data.follow_values is not None:
         follows = follows._replace(values=data.follow_values[follows.users, follows.targets])
     consumed, dislikes = Pairs.from_csr(data.consumed), Pairs.from_csr(artifact.disliked_lists)
     return Dataset(artifact.catalog, data.item_positions, consumed, follows, Corpus(item_texts), {}, dislikes)

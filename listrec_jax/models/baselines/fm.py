@@ -5,6 +5,7 @@ Only products between the two sides are kept: the others cancel in a triple, or 
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,20 +14,25 @@ from scipy.sparse import csr_array, eye_array, hstack
 
 from listrec_jax._internal import csr
 from listrec_jax._internal.arrays import gather_rows
+from listrec_jax._internal.caching import cache_last_result
 from listrec_jax._internal.randomness import derive_seed, make_host_rng, split_key
+from listrec_jax.data.interactions import Histories
 from listrec_jax.data.topics import compute_item_topics
 from listrec_jax.losses import compute_log_prior
+from listrec_jax.models.attribute_map import AttributeMap
 from listrec_jax.models.base import RoundInfo
 from listrec_jax.models.baselines.hybrid import (
     HybridModel,
     HybridParams,
+    HybridTables,
     ListRows,
     UserRows,
     compute_hybrid_loss,
     match_topics,
     transfer_hybrid_tables,
 )
-from listrec_jax.models.embedding import init_embeddings
+from listrec_jax.models.embedding import VectorTerm, init_embeddings
+from listrec_jax.models.explanations import PROFILE_TERM
 from listrec_jax.models.hyperparameters import (
     EpochCount,
     L2Weight,
@@ -117,6 +123,30 @@ class Fm(HybridModel[FmConfig]):
     search_space = SearchSpace(
         grid={"negative_pool": (1, 4, 8)}, ranges={"step_size": (0.01, 0.15), "l2": (0.002, 0.03)}
     )
+
+    profile_fields = ("attributes",)
+
+    @functools.cached_property
+    def get_attribute_map(self) -> Callable[[HybridTables], AttributeMap]:
+        users = np.flatnonzero(csr.count_per_row(self.data.follows))
+        return cache_last_result(
+            lambda state: AttributeMap.from_rows(
+                self.data.get_profiles(users), np.asarray(state.user_vectors)[users]
+            )
+        )
+
+    def encode_users(self, state: HybridTables, histories: Histories) -> np.ndarray:
+        """Training has learned nothing for a user without a history."""
+        has_history = csr.count_per_row(histories.items) + csr.count_per_row(histories.lists) > 0
+        is_trained = histories.has_trained_embedding & has_history
+        return super().encode_users(state, dataclasses.replace(histories, has_trained_embedding=is_trained))
+
+    def fold_in_user(self, state: HybridTables, history: Histories) -> list[VectorTerm]:
+        if history.items.nnz or history.lists.nnz or not np.any(history.profiles.count_values("attributes")):
+            return super().fold_in_user(state, history)
+        return [
+            VectorTerm(PROFILE_TERM, None, self.get_attribute_map(state).predict_rows(history.profiles, 1))
+        ]
 
     @functools.cached_property
     def epoch_phase(self) -> TrainingPhase:

@@ -1,5 +1,6 @@
 """Sums over the follows and items of a batch's users, inside `jit`: pooled vectors and sparse signals."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from listrec_jax.models.lire_plus.ragged import Entries, add_at, fold_entries
 from listrec_jax.models.lire_plus.sampling import Candidates, MaskedUsers, Stream
 from listrec_jax.models.lire_plus.training_data import (
     TILE_SIZE,
+    FriendIndex,
     ItemIndex,
     ListedItems,
     NeighborTable,
@@ -131,7 +133,8 @@ def get_user_items(data: TrainingData, users: MaskedUsers) -> UserItems:
         return _sample_items(data, data.items, users)
     starts, counts = data.items.user_items.get_ranges(users.indices)
     directions = gather_rows(data.items.user_content, users.indices).astype(jnp.float32)
-    counts = jnp.where(users.follow_counts > 0, counts, 0)
+    counts = jnp.where((users.follow_counts > 0) & ~users.are_items_masked, counts, 0)
+    directions = jnp.where(users.are_items_masked[:, None], 0, directions)
     return UserItems(data.items.user_items.values, starts, counts, normalize_vectors(directions))
 
 
@@ -144,7 +147,7 @@ def _sample_items(data: TrainingData, source: ListedItems, users: MaskedUsers) -
     starts, lengths = source.list_items.get_ranges(users.get_context_lists(data, rows, offsets))
     items = gather_rows(source.list_items.values, starts + sample_below(item_seeds, draws, lengths))
 
-    has_items = users.is_history_masked & (users.context_counts > 0)
+    has_items = users.is_history_masked & ~users.are_items_masked & (users.context_counts > 0)
     is_repeat = ((items[:, :, None] == items[:, None, :]) & (draws[:, None] > draws)).any(axis=2)
     is_kept = has_items[:, None] & (lengths > 0) & ~is_repeat
     feature_sums = (gather_rows(source.item_features, items) * is_kept[:, :, None]).sum(axis=1)
@@ -172,6 +175,48 @@ def _find_covered_items(
     return fold_entries(fuse_on_cpu(add_lists), jnp.zeros(len(counts), jnp.int32), counts, chunk_size) > 0
 
 
+def _add_to_lists(
+    cell_sums: list[jax.Array],
+    source_lists: RaggedRows,
+    sources: jax.Array,
+    all_weights: list[jax.Array],
+    entries: Entries,
+    candidates: Candidates,
+) -> list[jax.Array]:
+    """Adds each entry's weight in each signal to its user's cells of the lists of its source."""
+    starts, list_counts = source_lists.get_ranges(sources)
+
+    def add_tiles(cell_sums: list[jax.Array], tiles: Entries) -> list[jax.Array]:
+        tile_entries = tiles.rows[:, None]
+        offsets = TILE_SIZE * tiles.offsets[:, None] + jnp.arange(TILE_SIZE)
+        lists = gather_rows(source_lists.values, gather_rows(starts, tile_entries) + offsets)
+        cells, is_candidate = candidates.find_cells(gather_rows(entries.rows, tile_entries), lists)
+        is_valid = tiles.is_valid[:, None] & (offsets < gather_rows(list_counts, tile_entries)) & is_candidate
+        return [
+            add_at(totals, cells, gather_rows(weights, tile_entries) * is_valid)
+            for totals, weights in zip(cell_sums, all_weights, strict=True)
+        ]
+
+    tile_counts = lax.div(list_counts + TILE_SIZE - 1, TILE_SIZE) * entries.is_valid
+    chunk_size = TILE_CHUNK_SIZE * math.prod(candidates.is_target.shape[:2])
+    return fold_entries(fuse_on_cpu(add_tiles), cell_sums, tile_counts, chunk_size)
+
+
+def sum_friend_signals(index: FriendIndex, users: MaskedUsers, candidates: Candidates) -> list[jax.Array]:
+    """Returns exp(φ) − 1 of each friend signal, as [cells]."""
+    starts, counts = index.friends.get_ranges(users.indices)
+    counts = jnp.where(users.follow_counts > 0, counts, 0)
+
+    def add_friends(sums: list[jax.Array], entries: Entries) -> list[jax.Array]:
+        friends = gather_rows(index.friends.values, gather_rows(starts, entries.rows) + entries.offsets)
+        return _add_to_lists(sums, index.lists, friends, [jnp.ones(len(friends))], entries, candidates)
+
+    zeros = [jnp.zeros(candidates.is_target.size)]
+    (follower_counts,) = fold_entries(add_friends, zeros, counts, ITEM_CHUNK_SIZE * len(counts))
+    follower_counts = follower_counts.reshape(len(counts), -1)
+    return [(follower_counts * signal.compute_terms(counts[:, None])).ravel() for signal in index.signals]
+
+
 def sum_item_signals(
     index: ItemIndex, users: MaskedUsers, user_items: UserItems, candidates: Candidates
 ) -> list[jax.Array]:
@@ -187,25 +232,9 @@ def sum_item_signals(
             gather_rows(weights, items) * (is_uncovered if is_uncovered_only else entries.is_valid)
             for weights, is_uncovered_only in zip(index.weights, index.is_uncovered_only, strict=True)
         ]
-        starts, list_counts = index.lists.get_ranges(items)
-
-        def add_tiles(cell_sums: list[jax.Array], tiles: Entries) -> list[jax.Array]:
-            tile_items = tiles.rows[:, None]
-            offsets = TILE_SIZE * tiles.offsets[:, None] + jnp.arange(TILE_SIZE)
-            lists = gather_rows(index.lists.values, gather_rows(starts, tile_items) + offsets)
-            cells, is_candidate = candidates.find_cells(gather_rows(entries.rows, tile_items), lists)
-            is_valid = (
-                tiles.is_valid[:, None] & (offsets < gather_rows(list_counts, tile_items)) & is_candidate
-            )
-            return [
-                add_at(totals, cells, gather_rows(weights, tile_items) * is_valid)
-                for totals, weights in zip(cell_sums, all_weights, strict=True)
-            ]
-
-        tile_counts = lax.div(list_counts + TILE_SIZE - 1, TILE_SIZE) * entries.is_valid
         columns = gather_rows(index.frequent_columns, items)
         return _ItemSums(
-            fold_entries(fuse_on_cpu(add_tiles), sums.cells, tile_counts, TILE_CHUNK_SIZE * user_count),
+            _add_to_lists(sums.cells, index.lists, items, all_weights, entries, candidates),
             sums.frequent.at[:, entries.rows, columns].add(jnp.stack(all_weights), mode="drop"),
         )
 

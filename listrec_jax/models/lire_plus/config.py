@@ -13,6 +13,7 @@ class LirePlusConfig(ModelConfig):
     rank: Annotated[int, Setting("Size of each item's feature vector.", minimum=1)] = 256
     text: Annotated[bool, Setting("Whether the text of items and lists contributes to the features.")] = True
     item_signal: Annotated[bool, Setting("Whether to use the signal of the user's items in a list.")] = True
+    friend_signal: Annotated[bool, Setting("Whether to use the signals of the user's friends.")] = True
     calibration: Annotated[bool, Setting("Whether to calibrate lists with few followers.")] = True
     overlaps: Annotated[int, Setting("Neighbors of each list by shared items; 0 disables the signal.")] = 64
     cofollows: Annotated[int, Setting("Neighbors of each list by followers; 0 disables the signal.")] = 100
@@ -22,6 +23,10 @@ class LirePlusConfig(ModelConfig):
     hide_histories: Annotated[
         float, Setting("Fraction of users who are encoded from their items alone.", maximum=1)
     ] = 0.1
+    hide_users: Annotated[
+        float,
+        Setting("Fraction of users who are encoded from their friends and attributes alone.", maximum=1),
+    ] = 0.15
     hide_lists: Annotated[
         float, Setting("Fraction of candidates that are scored as if they had no follower.", maximum=1)
     ] = 0.25

@@ -8,7 +8,14 @@ import numpy as np
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Histories
-from listrec_jax.models.explanations import POPULARITY_TERM, Contribution, HistoryTerms, make_term
+from listrec_jax.models.explanations import (
+    FRIENDS_TERM,
+    POPULARITY_TERM,
+    PROFILE_TERM,
+    Contribution,
+    HistoryTerms,
+    make_term,
+)
 from listrec_jax.models.lire_plus.scorer import Scorer
 from listrec_jax.models.lire_plus.words import compute_text_content
 
@@ -27,7 +34,7 @@ class ScoreExplainer:
         self._list_vectors = scorer.tables.vectors[lists, :dim]
         popularity = scorer.tables.popularity_vectors[lists] @ self._history_statistics
         self._popularity = history.popularity_weight * popularity
-        self._item_signal_terms, self._list_signal_terms = self._split_signal_terms(queries)
+        self._signal_terms, self._labeled_terms = self._split_signal_terms(queries)
 
     def explain_history(self) -> list[HistoryTerms]:
         """Returns the terms of the user's items and lists, and those that depend on neither."""
@@ -35,12 +42,18 @@ class ScoreExplainer:
         items, followed = self._history.items.indices, self._history.lists.indices
         item_vectors = _split_content(self._features.item_features[items]) @ params.item_projection
         followed_vectors = self._scorer.tables.pooling_vectors[followed] / max(len(followed), 1) ** 0.5
-        followed_signals = sum(self._list_signal_terms.values())
-        return [
-            HistoryTerms("item", item_vectors @ self._list_vectors.T + self._item_signal_terms, items),
-            HistoryTerms("list", followed_vectors @ self._list_vectors.T + followed_signals, followed),
+        terms = [
+            HistoryTerms("item", item_vectors @ self._list_vectors.T + self._signal_terms["item"], items),
+            HistoryTerms(
+                "list", followed_vectors @ self._list_vectors.T + self._signal_terms["list"], followed
+            ),
             HistoryTerms(POPULARITY_TERM, self._popularity[None]),
         ]
+        if FRIENDS_TERM in self._labeled_terms:  # One sum, so that it shows no single friend.
+            terms.append(HistoryTerms(FRIENDS_TERM, self._labeled_terms[FRIENDS_TERM][None]))
+        if np.any(profile_vector := self._scorer.embed_attributes(self._history)):
+            terms.append(HistoryTerms(PROFILE_TERM, np.dot(profile_vector, self._list_vectors.T)))
+        return terms
 
     def explain_scores(self) -> list[list[Contribution]]:
         """Returns the contributions of both sides, for each list."""
@@ -65,39 +78,35 @@ class ScoreExplainer:
         item_terms = item_summands @ content_query / content_norm
         user_items = self._history.items.indices
         _, user_positions, list_positions = np.intersect1d(user_items, list_items, return_indices=True)
-        item_terms[list_positions] += self._item_signal_terms[user_positions, column]
+        item_terms[list_positions] += self._signal_terms["item"][user_positions, column]
 
         own_term = 0 if is_cold else self._user_vector @ params.list_embeddings[list_index]
         contributions = [
             Contribution("list", "item", item_terms, list_items),
             make_term("list", "the list itself", own_term),
-            *(
-                make_term("list", label, terms[:, column].sum())
-                for label, terms in self._list_signal_terms.items()
-            ),
+            *(make_term("list", label, terms[column]) for label, terms in self._labeled_terms.items()),
             make_term("list", POPULARITY_TERM, self._popularity[column]),
         ]
         if text_summand.any():
             contributions.append(make_term("list", "its text", text_summand @ content_query / content_norm))
         return contributions
 
-    def _split_signal_terms(self, queries: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Returns the terms [the user's items, lists], and by label those [the user's lists, lists]."""
+    def _split_signal_terms(self, queries: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Returns the terms [the user's sources, lists] by kind, and their sums [lists] by label."""
         scorer, lists = self._scorer, self._lists
-        item_terms = np.zeros((self._history.items.nnz, len(lists)))
-        list_terms: dict[str, np.ndarray] = {}
+        by_kind = {"item": np.zeros((self._history.items.nnz, len(lists))), "list": np.zeros((1, len(lists)))}
+        by_label: dict[str, np.ndarray] = {}
         all_gates = scorer.compute_user_gates(queries) * scorer.tables.gates[:, lists]
-        for gates, (label, weights, neighbors) in zip(
+        for gates, (kind, label, weights, neighbors) in zip(
             all_gates, scorer.index.generate_factors(self._history), strict=True
         ):
             summands = weights.data[:, None] * neighbors[weights.indices][:, lists].toarray()
             sums = summands.sum(axis=0)
             terms = summands * (gates * np.log1p(sums) / np.maximum(sums, 1e-30))
-            if label is None:
-                item_terms += terms
-            else:
-                list_terms[label] = list_terms.get(label, 0) + terms
-        return item_terms, list_terms
+            by_kind[kind] = by_kind.get(kind, 0) + terms
+            if label:
+                by_label[label] = by_label.get(label, 0) + terms.sum(axis=0)
+        return by_kind, by_label
 
 
 def _split_content(item_features: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from listrec_jax._internal import csr
 from listrec_jax._internal.arrays import normalize_vectors
 from listrec_jax._internal.parallel import compute_row_blocks
 from listrec_jax._internal.svd import multiply_sparse, whiten_vectors
+from listrec_jax.data.features import AttributeEncoder
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.errors import ListrecError
 from listrec_jax.models import calibration
@@ -40,10 +41,13 @@ def compute_features(
     word_features = None
     if config.text and data.list_words.nnz:
         word_features = words.compute_word_features(data, compute_list_content(data, item_features, None))
+    encoder = AttributeEncoder.from_attributes(data.profiles.attributes)
     return LirePlusFeatures(
         item_features=item_features,
         words=word_features,
         has_uncovered_signals=bool(data.consumed.nnz),
+        has_friends=data.profiles.friends is not None,
+        attribute_encoder=encoder if encoder.feature_count else None,
         neighbors={signal.name: _find_neighbors(data, signal) for signal in signals},
         statistics_mean=statistics.mean(axis=0),
         statistics_std=np.maximum(statistics.std(axis=0), 0.1),

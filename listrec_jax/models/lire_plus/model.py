@@ -28,8 +28,14 @@ from listrec_jax.models.lire_plus.signal_index import SignalIndex
 from listrec_jax.models.lire_plus.signals import declare_signals
 from listrec_jax.models.lire_plus.state import LirePlusFeatures, LirePlusParams, LirePlusState
 from listrec_jax.models.lire_plus.training_data import TrainingData, build_training_data
-from listrec_jax.models.warm_start import PreviousState, check_shape, get_step_scale, transfer_arrays
-from listrec_jax.nn import ItemSignal, ListSignal
+from listrec_jax.models.warm_start import (
+    IncompatibleStateError,
+    PreviousState,
+    check_shape,
+    get_step_scale,
+    transfer_arrays,
+)
+from listrec_jax.nn import FriendSignal, ItemSignal, ListSignal
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.training.divergence import check_parameter_bounds
 from listrec_jax.types import Array, Key
@@ -56,10 +62,11 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
     )
     has_popularity_term = True
     scores_list_text = True
+    profile_fields = ("friends", "attributes")
     convert_format_1_state = staticmethod(migration.convert_format_1_state)
 
     @property
-    def signals(self) -> Sequence[ItemSignal | ListSignal]:
+    def signals(self) -> Sequence[ItemSignal | ListSignal | FriendSignal]:
         """The sparse signals of the score. Each gets gates, a term in explanations, and a warm start."""
         return declare_signals(self.config)
 
@@ -125,7 +132,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         state_features = features.compute_features(
             self.data, self.config, self.list_signals, rng, previous_item_features
         )
-        return LirePlusState(self._init_params(rng, len(self.index_signals(state_features))), state_features)
+        return LirePlusState(self._init_params(rng, state_features), state_features)
 
     def _check_resources(self) -> None:
         data, config, layout = self.data, self.config, self.layout
@@ -142,7 +149,8 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
             f"on {data.list_count:,} lists and {data.item_count:,} items",
         )
 
-    def _init_params(self, rng: np.random.Generator, signal_count: int) -> LirePlusParams:
+    def _init_params(self, rng: np.random.Generator, state_features: LirePlusFeatures) -> LirePlusParams:
+        signal_count, encoder = len(self.index_signals(state_features)), state_features.attribute_encoder
         rank, dim = self.config.rank, self.config.dim
         history_width, list_width = scoring.HISTORY_STATISTIC_COUNT, scoring.LIST_STATISTIC_COUNT
         projection = rng.normal(0, INITIAL_PROJECTION_STD, (rank, dim))
@@ -159,6 +167,7 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
             prior_weights=prior_weights,
             user_gate_weights=user_gate_weights,
             list_gate_weights=np.zeros((signal_count, list_width)),
+            attribute_embeddings=encoder and np.zeros((encoder.feature_count, dim)),
         )
         return jax.tree.map(lambda array: array.astype(np.float32), params)
 
@@ -245,6 +254,15 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         embeddings = transfer_arrays(
             {"list_embeddings": initial.params.list_embeddings},
             previous._replace(state={"list_embeddings": previous_params.list_embeddings}),
+        )
+        encoder, previous_encoder = (
+            state_features.attribute_encoder,
+            previous.state.features.attribute_encoder,
+        )
+        if encoder and not previous_encoder:
+            raise IncompatibleStateError("the earlier model has no user attributes")
+        embeddings["attribute_embeddings"] = encoder and encoder.transfer_table(
+            previous_encoder, previous_params.attribute_embeddings
         )
         params = dataclasses.replace(previous_params, **embeddings)
         return LirePlusState(params, state_features)

@@ -13,7 +13,7 @@ from listrec_jax.models.lire_plus import aggregation, scoring
 from listrec_jax.models.lire_plus.layout import BatchLayout
 from listrec_jax.models.lire_plus.sampling import Candidates, MaskedUsers, Stream
 from listrec_jax.models.lire_plus.state import LirePlusParams
-from listrec_jax.models.lire_plus.training_data import TrainingData
+from listrec_jax.models.lire_plus.training_data import TrainingData, UserAttributes
 from listrec_jax.types import Array, Scalar
 
 CONTENT_DROPOUT_RATIO = 0.6  # The dropout rate of c_u, relative to that of w_u.
@@ -35,6 +35,7 @@ class TrainingBatch(NamedTuple):
 
     pooled_content: jax.Array  # [groups, users, rank]
     item_content: jax.Array  # [groups, users, rank], after dropout
+    attributes: UserAttributes | None  # [groups, users, width]
     history_statistics: Array  # [groups, users, history statistics]
     dropout_scale: jax.Array  # [groups, users, dim]
     cold_content: jax.Array  # [groups, cold candidates, rank]
@@ -72,6 +73,8 @@ def build_batch(
         signal_sums = (
             aggregation.sum_item_signals(data.item_index, users, user_items, candidates) + signal_sums
         )
+    if data.friend_index is not None:
+        signal_sums = signal_sums + aggregation.sum_friend_signals(data.friend_index, users, candidates)
     history_statistics = scoring.compute_history_statistics(users.visible_counts, user_items.counts)
     rank, dim = data.list_content.shape[1], list_embeddings.shape[1]
     content_dropout = sample_dropout(Stream.CONTENT_DROPOUT, rank, CONTENT_DROPOUT_RATIO * dropout_rate)
@@ -87,6 +90,9 @@ def build_batch(
     return embeddings, TrainingBatch(
         pooled_content=split_groups(follow_sums.content),
         item_content=split_groups(user_items.content) * content_dropout,
+        attributes=jax.tree.map(
+            lambda table: split_groups(gather_rows(table, users.indices)), data.attributes
+        ),
         history_statistics=split_groups(history_statistics),
         dropout_scale=sample_dropout(Stream.USER_DROPOUT, dim, dropout_rate),
         cold_content=gather_rows(data.list_content, cold_lists),
@@ -102,9 +108,12 @@ def build_batch(
 
 def compute_logits(params: LirePlusParams, embeddings: BatchEmbeddings, batch: TrainingBatch) -> Array:
     """Returns x(u, l), as [groups, users, candidates]."""
-    pooled_lists = scoring.embed_lists(params, batch.pooled_content, embeddings.pooled)
+    pooled_vectors = scoring.embed_lists(params, batch.pooled_content, embeddings.pooled)
+    if batch.attributes is not None:
+        attribute_vectors = gather_rows(params.attribute_embeddings, batch.attributes.indices)
+        pooled_vectors += (batch.attributes.weights[..., None] * attribute_vectors).sum(axis=-2)
     queries = scoring.compute_queries(
-        params, pooled_lists, batch.item_content, batch.history_statistics, batch.dropout_scale
+        params, pooled_vectors, batch.item_content, batch.history_statistics, batch.dropout_scale
     )
     cold_lists = scoring.embed_cold_lists(params, batch.cold_content)
     warm_lists = scoring.embed_lists(params, batch.warm_content, embeddings.warm_candidates)

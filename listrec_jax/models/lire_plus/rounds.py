@@ -63,10 +63,13 @@ class RoundSettings(NamedTuple):
             prior_weights=gate_step,
             user_gate_weights=gate_step,
             list_gate_weights=gate_step,
+            attribute_embeddings=projection_step,
         )
         return cls(
             np.array(step_count, np.int32),
-            sampling.MaskRates(*np.array([config.hide, config.hide_histories], np.float32)),
+            sampling.MaskRates(
+                *np.array([config.hide, config.hide_histories, config.hide_users], np.float32)
+            ),
             np.array(config.dropout * dropout_scale, np.float32),
             step_sizes,
             np.array(config.decay, np.float32),
@@ -79,7 +82,9 @@ class RoundSettings(NamedTuple):
             decayed = directions.list_embeddings + self.weight_decay * params.list_embeddings
             directions = dataclasses.replace(directions, list_embeddings=decayed)
             return jax.tree.map(
-                lambda direction, step_size: -step_size * direction, directions, self.step_sizes
+                lambda step_size, direction: None if direction is None else -step_size * direction,
+                self.step_sizes,
+                directions,
             )
 
         return optax.chain(optax.scale_by_adam(), optax.stateless(scale_directions))

@@ -22,11 +22,13 @@ class Stream(enum.IntEnum):
     NEGATIVE_ORDER, COLUMN_ORDER = range(3, 5)
     FOLLOW_ORDER, MASK_RATE, MASK_ROUNDING, MASK_HISTORY = range(5, 9)
     SOURCE_LIST, SOURCE_ITEM, CONTENT_DROPOUT, USER_DROPOUT = range(9, 13)
+    MASK_USER = 13
 
 
 class MaskRates(NamedTuple):
     follows: Scalar  # The mean fraction of a user's follows that are targets.
     histories: Scalar  # The fraction of users who are encoded from their items alone.
+    users: Scalar  # The fraction of those with a profile who are encoded from that alone.
 
 
 class MaskedUsers(NamedTuple):
@@ -43,6 +45,7 @@ class MaskedUsers(NamedTuple):
     follow_order: Permutation
     target_counts: jax.Array
     is_history_masked: jax.Array
+    are_items_masked: jax.Array  # It implies `is_history_masked`.
 
     @property
     def context_counts(self) -> jax.Array:
@@ -134,6 +137,11 @@ def _mask_follows(
     if isinstance(data.items, ConsumedItems):
         is_history_masked &= data.items.user_items.get_ranges(user_indices)[1] > 0
         target_counts = jnp.where(is_history_masked, counts, target_counts)
+    are_items_masked = _has_profile(data, user_indices) & (
+        sample_uniform(seeds, Stream.MASK_USER) < rates.users
+    )
+    is_history_masked |= are_items_masked
+    target_counts = jnp.where(are_items_masked, counts, target_counts)
 
     # Every target must be a candidate. A group with too many masks fewer lists, but keeps one for each user.
     extra_counts = jnp.maximum(jnp.minimum(target_counts, counts) - 1, 0).reshape(-1, layout.group_size)
@@ -142,7 +150,18 @@ def _mask_follows(
     target_counts = jnp.minimum(1 + (extra_counts * kept_fraction).astype(jnp.int32).ravel(), counts)
 
     order = Permutation.from_seed(derive_seeds(seeds, Stream.FOLLOW_ORDER), counts)
-    return MaskedUsers(user_indices, seeds, starts, counts, order, target_counts, is_history_masked)
+    return MaskedUsers(
+        user_indices, seeds, starts, counts, order, target_counts, is_history_masked, are_items_masked
+    )
+
+
+def _has_profile(data: TrainingData, user_indices: jax.Array) -> jax.Array:
+    has_profile = jnp.zeros(len(user_indices), bool)
+    if data.friend_index is not None:
+        has_profile |= data.friend_index.friends.get_ranges(user_indices)[1] > 0
+    if data.attributes is not None:
+        has_profile |= gather_rows(data.attributes.weights, user_indices).any(axis=1)
+    return has_profile
 
 
 def _sample_candidates(

@@ -28,14 +28,9 @@ class SignalCache:
     def get_signals(self, index: SignalIndex, histories: Histories) -> csr_array:
         if not (self.free_bytes or self.blocks):
             return index.compute_signals(histories)
-        items, lists = histories.items, histories.lists
-        arrays = (
-            histories.get_user_indices(unknown=-1),
-            items.indptr,
-            items.indices,
-            lists.indptr,
-            lists.indices,
-        )
+        arrays = [histories.get_user_indices(unknown=-1)]
+        for matrix in (histories.items, histories.lists, histories.profiles.friends):
+            arrays += [] if matrix is None else [matrix.indptr, matrix.indices]
         key = b"".join(array.tobytes() for array in arrays)
         if (signals := self.blocks.get(key)) is None:
             signals = index.compute_signals(histories)
@@ -56,13 +51,20 @@ class Scorer:
     index: SignalIndex
     cache: SignalCache
 
+    def embed_attributes(self, histories: Histories) -> np.ndarray | float:
+        """Returns y_u A for each history."""
+        if (encoder := self.features.attribute_encoder) is None:
+            return 0.0
+        features = encoder.encode_attributes(histories.profiles.attributes, len(histories))
+        return features @ self.params.attribute_embeddings
+
     def compute_queries(self, histories: Histories) -> np.ndarray:
         """Returns [w_u, z_u] for each history."""
         list_counts, item_counts = csr.count_per_row(histories.lists), csr.count_per_row(histories.items)
         pooling_weights = csr.scale_entries(histories.lists, rows=csr.compute_inverse_power(list_counts, 0.5))
         queries = scoring.compute_queries(
             self.params,
-            pooling_weights @ self.tables.pooling_vectors,
+            pooling_weights @ self.tables.pooling_vectors + self.embed_attributes(histories),
             compute_content(histories.items, self.features.item_features),
             scoring.compute_history_statistics(list_counts, item_counts),
         )

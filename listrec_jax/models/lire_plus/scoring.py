@@ -1,11 +1,11 @@
 """The score of Lire+, as pure functions of NumPy or JAX arrays with any leading dimensions.
 
     v_l     = c_l P + e_l, or c_l P′ for a list without followers
-    w_u     = Σ_{m followed} v_m / √n + c_u Q + z_u U
+    w_u     = Σ_{m followed} v_m / √n + c_u Q + y_u A + z_u U
     x(u, l) = w_u·v_l + z_u B s_l + Σ_f (z_u·a_f)(1 + 0.3 s_l·b_f) φ_f(u, l)
 
-c is a unit content vector, z the history statistics, s the list statistics and φ a sparse signal. The first
-two terms of x are the dot product of a query [w_u, z_u] and a list vector [v_l, B s_l].
+c is a unit content vector, y the attributes, z the history statistics, s the list statistics and φ a sparse
+signal. The first two terms of x are the dot product of a query [w_u, z_u] and a list vector [v_l, B s_l].
 """
 
 from typing import NamedTuple
@@ -66,14 +66,14 @@ def compute_list_vectors(params: LirePlusParams, embedded_lists: Array, statisti
 
 def compute_queries(
     params: LirePlusParams,
-    pooled_lists: Array,
+    pooled_vectors: Array,
     item_content: Array,
     history_statistics: Array,
     dropout_scale: Array | float = 1.0,
 ) -> Array:
-    """Returns [w_u, z_u], given Σ v_m / √n as `pooled_lists` and c_u as `item_content`."""
+    """Returns [w_u, z_u], given Σ v_m / √n + y_u A as `pooled_vectors` and c_u as `item_content`."""
     user_vectors = (
-        pooled_lists
+        pooled_vectors
         + multiply_matrices(item_content, params.item_projection)
         + multiply_matrices(history_statistics, params.history_projection)
     )

@@ -10,15 +10,17 @@ from scipy.sparse import csr_array, vstack
 
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Feedback, Histories
+from listrec_jax.models.explanations import FRIENDS_TERM
 from listrec_jax.models.lire_plus.state import LirePlusFeatures
-from listrec_jax.nn import ItemSignal, ListSignal
+from listrec_jax.nn import FriendSignal, ItemSignal, ListSignal
 
 
 class SignalFactors(NamedTuple):
     """A signal as φ = ln(1 + weights @ neighbors)."""
 
-    label: str | None  # Of its term on the list side. The terms of an item signal belong to the items.
-    weights: csr_array  # [users, sources], with one entry for each item or each list of a history
+    kind: str  # Of its sources: "item", "list" or FRIENDS_TERM.
+    label: str  # Of its term on the list side. The terms of an item signal belong to the items.
+    weights: csr_array  # [users, sources], with one entry for each item, list or friend of a history
     neighbors: csr_array  # [sources, lists]
 
 
@@ -89,15 +91,19 @@ class NeighborIndex:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SignalIndex:
-    """All signals of a model. The item signals come first in the rows of the gate weights."""
+    """All signals of a model. The rows of the gate weights are in the order of the fields."""
 
     data: Feedback
     item_signals: Sequence[ItemSignal]
     neighbor_indexes: Sequence[NeighborIndex]
+    friend_signals: Sequence[FriendSignal]
 
     @classmethod
     def from_signals(
-        cls, data: Feedback, signals: Sequence[ItemSignal | ListSignal], features: LirePlusFeatures
+        cls,
+        data: Feedback,
+        signals: Sequence[ItemSignal | ListSignal | FriendSignal],
+        features: LirePlusFeatures,
     ) -> Self:
         list_signals = [signal for signal in signals if isinstance(signal, ListSignal)]
         item_signals = [signal for signal in signals if isinstance(signal, ItemSignal)]
@@ -109,10 +115,12 @@ class SignalIndex:
                 if features.has_uncovered_signals or not signal.is_uncovered_only
             ],
             [NeighborIndex(data, signal, features.neighbors[signal.name]) for signal in list_signals],
+            [signal for signal in signals if isinstance(signal, FriendSignal) and features.has_friends],
         )
 
     def __len__(self) -> int:
-        return len(self.item_signals) + sum(len(index.signal.transforms) for index in self.neighbor_indexes)
+        list_signal_count = sum(len(index.signal.transforms) for index in self.neighbor_indexes)
+        return len(self.item_signals) + list_signal_count + len(self.friend_signals)
 
     @functools.cached_property
     def item_weights(self) -> np.ndarray:
@@ -127,17 +135,28 @@ class SignalIndex:
             values = weights[items.indices]
             if signal.is_uncovered_only:
                 values[find_covered_entries(items, lists, self.data.list_items)[0]] = 0
-            yield SignalFactors(None, csr.with_values(items, values), self.data.item_lists)
+            yield SignalFactors("item", "", csr.with_values(items, values), self.data.item_lists)
         summation = csr.build_csr(csr.count_per_row(lists), np.arange(lists.nnz), lists.nnz)
         for index in self.neighbor_indexes:
             rows, label = index.select_neighbors(histories), index.signal.label or index.signal.name
             for transform in index.signal.transforms:
-                yield SignalFactors(label, summation, csr.with_values(rows, np.asarray(transform(rows.data))))
+                yield SignalFactors(
+                    "list", label, summation, csr.with_values(rows, np.asarray(transform(rows.data)))
+                )
+        for friend_signal in self.friend_signals:
+            friends, people_lists = histories.profiles.friends, self.data.people_lists
+            if friends is None:
+                friends = csr.make_empty(len(histories), people_lists.shape[0])
+            terms = np.asarray(friend_signal.compute_terms(csr.count_per_row(friends).astype(np.float32)))
+            yield SignalFactors(
+                FRIENDS_TERM, FRIENDS_TERM, csr.scale_entries(friends, rows=terms), people_lists
+            )
 
     def compute_signals(self, histories: Histories) -> csr_array:
         """Returns φ as [users · signals, lists], where the rows of one user are consecutive."""
         sums = vstack(
-            [weights @ neighbors for _, weights, neighbors in self.generate_factors(histories)], format="csr"
+            [factors.weights @ factors.neighbors for factors in self.generate_factors(histories)],
+            format="csr",
         )
         sums = sums[np.arange(sums.shape[0]).reshape(len(self), -1).T.ravel()]
         return csr.with_values(sums, np.log1p(sums.data))

@@ -6,13 +6,13 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data.interactions import Feedback
 from listrec_jax.models.lire_plus.config import LirePlusConfig
-from listrec_jax.nn import ItemSignal, ListSignal, Transform
+from listrec_jax.nn import FriendSignal, ItemSignal, ListSignal, Transform
 
 MAX_LISTS_PER_ITEM = 2_000  # The overlap ignores an item in more lists; its cost is quadratic in this.
 FOLLOWER_SHRINKAGE = 3  # Added to each follower count, so that one shared follower gives a low similarity.
 
 
-def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal, ...]:
+def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal | FriendSignal, ...]:
     """Returns the signals that `config` enables."""
     item_signals = [ItemSignal(compute_item_rarity), ItemSignal(weight_items_equally, is_uncovered_only=True)]
     list_signals = [
@@ -33,8 +33,11 @@ def declare_signals(config: LirePlusConfig) -> tuple[ItemSignal | ListSignal, ..
             compute_follower_scale=compute_follower_scale,
         ),
     ]
-    return *(item_signals if config.item_signal else ()), *(
-        signal for signal in list_signals if signal.neighbor_count
+    friend_signals = [FriendSignal(scale=20, power=1), FriendSignal(scale=1, power=0)]
+    return (
+        *(item_signals if config.item_signal else ()),
+        *(signal for signal in list_signals if signal.neighbor_count),
+        *(friend_signals if config.friend_signal else ()),
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from flax import struct
 from scipy.sparse import csr_array
 
+from listrec_jax.data.features import AttributeEncoder
 from listrec_jax.training.listwise import OptimizerState
 from listrec_jax.types import Array
 
@@ -22,6 +23,7 @@ class LirePlusParams:
     prior_weights: Array  # B, [history statistics, list statistics]
     user_gate_weights: Array  # a, [signals, history statistics]
     list_gate_weights: Array  # b, [signals, list statistics]
+    attribute_embeddings: Any = None  # A, [attribute features, dim], if users have attributes
 
 
 @struct.dataclass
@@ -43,6 +45,8 @@ class LirePlusFeatures:
     statistics_std: np.ndarray  # [content statistics]
     words: WordFeatures | None = None  # None if no list has text.
     has_uncovered_signals: bool = struct.field(default=False, pytree_node=False)
+    has_friends: bool = struct.field(default=False, pytree_node=False)
+    attribute_encoder: AttributeEncoder | None = struct.field(default=None, pytree_node=False)
 
     @classmethod
     def from_earlier_fields(

@@ -12,7 +12,7 @@ from listrec_jax.data.interactions import Feedback
 from listrec_jax.models.lire_plus import features
 from listrec_jax.models.lire_plus.signal_index import NeighborIndex, SignalIndex, find_covered_entries
 from listrec_jax.models.lire_plus.state import LirePlusFeatures
-from listrec_jax.nn import Transform
+from listrec_jax.nn import FriendSignal, Transform
 from listrec_jax.types import Array
 
 MIN_ENTRY_CAPACITY = 2**20
@@ -107,6 +107,21 @@ class ListedItems:
 
 
 @struct.dataclass
+class FriendIndex:
+    friends: RaggedRows  # [users] people
+    lists: RaggedRows  # [people]
+    signals: tuple[FriendSignal, ...] = struct.field(pytree_node=False)
+
+
+@struct.dataclass
+class UserAttributes:
+    """Each user's attribute features, padded with weights of 0."""
+
+    indices: jax.Array  # [users, width]
+    weights: jax.Array  # [users, width]
+
+
+@struct.dataclass
 class TrainingData:
     """All constant inputs of a round, replicated on every device."""
 
@@ -118,6 +133,8 @@ class TrainingData:
     list_statistics: jax.Array  # [lists, list statistics]
     item_index: ItemIndex | None  # None if there is no item signal.
     neighbor_tables: list[NeighborTable]
+    friend_index: FriendIndex | None
+    attributes: UserAttributes | None
 
     @property
     def needs_followers(self) -> np.ndarray:
@@ -128,12 +145,14 @@ class TrainingData:
             for table in self.neighbor_tables
             for _ in table.transforms
         ]
-        return np.array(item_flags + list_flags, bool)
+        friend_flags = [] if self.friend_index is None else [True] * len(self.friend_index.signals)
+        return np.array(item_flags + list_flags + friend_flags, bool)
 
 
 def build_training_data(index: SignalIndex, state_features: LirePlusFeatures) -> TrainingData:
     data, item_features = index.data, state_features.item_features
     list_inputs = features.compute_list_inputs(data, state_features)
+    profiles, encoder = data.get_profiles(np.arange(data.user_count)), state_features.attribute_encoder
     items: ConsumedItems | ListedItems
     if data.consumed.nnz:
         items = ConsumedItems(RaggedRows.from_csr(data.consumed), _quantize_user_content(data, item_features))
@@ -148,6 +167,30 @@ def build_training_data(index: SignalIndex, state_features: LirePlusFeatures) ->
         list_statistics=_to_devices(list_inputs.statistics),
         item_index=_build_item_index(index) if index.item_signals else None,
         neighbor_tables=list(map(NeighborTable.from_index, index.neighbor_indexes)),
+        friend_index=_build_friend_index(index, profiles.friends),
+        attributes=None
+        if encoder is None
+        else _pad_attributes(encoder.encode_attributes(profiles.attributes, data.user_count)),
+    )
+
+
+def _build_friend_index(index: SignalIndex, friends: csr_array | None) -> FriendIndex | None:
+    if friends is None or not index.friend_signals:
+        return None
+    return FriendIndex(
+        RaggedRows.from_csr(friends),
+        RaggedRows.from_csr(index.data.people_lists),
+        tuple(index.friend_signals),
+    )
+
+
+def _pad_attributes(features: csr_array) -> UserAttributes:
+    width = max(int(csr.count_per_row(features).max()), 1)
+    return UserAttributes(
+        *(
+            _to_devices(csr.to_padded(features, values, width, 0))
+            for values in (features.indices, features.data)
+        )
     )
 
 

@@ -1,1 +1,1 @@
-"""The models of the task `predict_ratings`. Items have the role of lists in their `Feedback`."""
+"""The models of `predict_ratings` and `predict_clicks`. Items have the role of lists in their `Feedback`."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import ClassVar
 
 import flax.struct
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.sparse import csr_array
 from listrec_jax._internal import csr
 from listrec_jax.data.dataset import Pairs
 from listrec_jax.data.interactions import Histories
-from listrec_jax.data.tasks import PREDICT_RATINGS
+from listrec_jax.data.tasks import PREDICT_RATINGS, Task
 from listrec_jax.models.base import ConfiguredModel
 from listrec_jax.models.hyperparameters import ModelConfig
 from listrec_jax.retrieval.scores import Scores
@@ -28,15 +29,18 @@ def take_known_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def fit_biases(
-    residuals: np.ndarray, groups: tuple[np.ndarray, np.ndarray], sizes: tuple[int, int], l2: float
+    residuals: np.ndarray,
+    groups: tuple[np.ndarray, np.ndarray],
+    sizes: tuple[int, int],
+    l2: float,
+    weights: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """Returns two tables of biases that minimize Σ (residual − first[group] − second[group])² + λ‖b‖²."""
+    """Returns two tables of biases that minimize Σ weight (residual − first − second)² + λ‖b‖²."""
     biases = [np.zeros(size) for size in sizes]
-    divisors = [
-        np.bincount(indices, minlength=size) + l2 for indices, size in zip(groups, sizes, strict=True)
-    ]
+    divisors = [np.bincount(indices, weights, size) + l2 for indices, size in zip(groups, sizes, strict=True)]
     for side in (1, 0) * BIAS_SWEEP_COUNT:
         remaining = residuals - biases[1 - side][groups[1 - side]]
+        remaining = remaining if weights is None else weights * remaining
         biases[side] = np.bincount(groups[side], remaining, sizes[side]) / divisors[side]
     return [table.astype(np.float32) for table in biases]
 
@@ -56,7 +60,7 @@ class RatingModel[Config: ModelConfig](ConfiguredModel[Config]):
     """Predicts μ + b_u + b_i. A subclass overrides `init` and `compute_ratings`."""
 
     name = "rating_biases"
-    tasks = (PREDICT_RATINGS,)
+    tasks: ClassVar[tuple[Task, ...]] = (PREDICT_RATINGS,)
     reads = ("lists",)
 
     @functools.cached_property
@@ -70,7 +74,12 @@ class RatingModel[Config: ModelConfig](ConfiguredModel[Config]):
         """The entries of `ratings`, in their order."""
         times = self.data.follow_times
         users = csr.get_entry_rows(self.ratings)
-        return Pairs(users, self.ratings.indices, None if times is None else times.data)
+        return Pairs(
+            users,
+            self.ratings.indices,
+            None if times is None else times.data,
+            context=self.data.follow_context,
+        )
 
     @functools.cached_property
     def rating_range(self) -> tuple[float, float]:
@@ -86,13 +95,18 @@ class RatingModel[Config: ModelConfig](ConfiguredModel[Config]):
         return state.sum_biases(pairs)
 
     def predict_ratings(self, state: PyTree, pairs: Pairs) -> np.ndarray:
-        """Returns a rating in the observed range for each pair. The index −1 is an unknown user or item."""
-        return self._clip_ratings(self.compute_ratings(state, pairs))
+        """Returns a rating in the observed range for each pair. The index −1 is an unknown user or item.
+
+        `pairs.context` may have the attributes of the users too.
+        """
+        return self.convert_scores(self.compute_ratings(state, pairs))
 
     def has_usable_history(self, histories: Histories) -> np.ndarray:
         """A request cannot give ratings, so only those of the training data count."""
-        rating_counts = csr.count_per_row(self.ratings)
-        return take_known_rows(rating_counts, histories.get_user_indices(unknown=-1)) > 0
+        return self.has_ratings(histories.get_user_indices(unknown=-1))
+
+    def has_ratings(self, users: np.ndarray) -> np.ndarray:
+        return take_known_rows(csr.count_per_row(self.ratings), users) > 0
 
     def compute_all_ratings(self, state: PyTree, users: np.ndarray) -> np.ndarray:
         """Returns [users, items], the predictions of every item before clipping."""
@@ -102,9 +116,10 @@ class RatingModel[Config: ModelConfig](ConfiguredModel[Config]):
 
     def score(self, state: PyTree, histories: Histories) -> Scores:
         def score_block(rows: np.ndarray) -> np.ndarray:
-            return self._clip_ratings(self.compute_all_ratings(state, histories.users[rows]))
+            return self.convert_scores(self.compute_all_ratings(state, histories.users[rows]))
 
         return Scores.from_blocks(len(histories), self.data.list_count, score_block)
 
-    def _clip_ratings(self, ratings: np.ndarray) -> np.ndarray:
-        return ratings.astype(np.float32).clip(*self.rating_range)
+    def convert_scores(self, scores: np.ndarray) -> np.ndarray:
+        """Returns the predictions for results of `compute_ratings`."""
+        return scores.astype(np.float32).clip(*self.rating_range)

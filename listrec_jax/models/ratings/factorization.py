@@ -14,6 +14,7 @@ from listrec_jax._internal.resources import check_memory
 from listrec_jax._internal.schema import Setting
 from listrec_jax.data.dataset import Pairs
 from listrec_jax.data.interactions import Histories
+from listrec_jax.data.profiles import Profiles
 from listrec_jax.models.base import RoundInfo
 from listrec_jax.models.hyperparameters import Dimension, ModelConfig
 from listrec_jax.models.ratings import solver
@@ -89,19 +90,23 @@ class FactorModel[Config: FactorConfig](RatingModel[Config]):
         return FactorParams(mean, user_biases, item_biases, users, items, self.init_side_terms(key))
 
     def advance(self, key: Key, state: FactorParams) -> tuple[FactorParams, RoundInfo]:
-        if (posterior := state.posterior) is None:
-            tables = self.prepare_state(state)
-            posterior = solver.init_posterior(
-                np.column_stack([tables.user_embeddings, tables.user_biases]) / self.row_scale,
-                np.column_stack([tables.item_embeddings, tables.item_biases]) / self.row_scale,
-            )
+        posterior = self.get_posterior(state)
         sides = self.describe_priors(state.side_terms, self.plain_sides)
         for _ in range(self.config.epochs):
             posterior = solver.run_sweep(posterior, *sides)
-        params = self._center_tables(posterior).replace(side_terms=state.side_terms, posterior=posterior)
+        params = self.center_tables(posterior).replace(side_terms=state.side_terms, posterior=posterior)
         return self.separate_side_terms(params), {}
 
-    def _center_tables(self, posterior: solver.Posterior) -> FactorParams:
+    def get_posterior(self, state: FactorParams) -> solver.Posterior:
+        if state.posterior is not None:
+            return state.posterior
+        tables = self.prepare_state(state)
+        return solver.init_posterior(
+            np.column_stack([tables.user_embeddings, tables.user_biases]) / self.row_scale,
+            np.column_stack([tables.item_embeddings, tables.item_biases]) / self.row_scale,
+        )
+
+    def center_tables(self, posterior: solver.Posterior) -> FactorParams:
         """Moves each table's mean to the other's biases, which then suffice for an unknown user or item."""
         users, items = posterior.users.means * self.row_scale, posterior.items.means * self.row_scale
         mean_user, mean_item = users.mean(axis=0), items.mean(axis=0)
@@ -119,10 +124,15 @@ class FactorModel[Config: FactorConfig](RatingModel[Config]):
         return state.replace(posterior=None)
 
     def compute_ratings(self, state: FactorParams, pairs: Pairs) -> np.ndarray:
-        users = take_known_rows(state.user_embeddings, pairs.users)
-        return state.sum_biases(pairs) + np.vecdot(
-            users, take_known_rows(state.item_embeddings, pairs.targets)
-        )
+        embeddings, biases = self.get_user_rows(state, pairs.users, Profiles(attributes=pairs.context or {}))
+        products = np.vecdot(embeddings, take_known_rows(state.item_embeddings, pairs.targets))
+        return state.global_mean + biases + take_known_rows(state.item_biases, pairs.targets) + products
+
+    def get_user_rows(
+        self, state: FactorParams, users: np.ndarray, profiles: Profiles
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the embeddings and the biases of `users`, for whom a request gives `profiles`."""
+        return take_known_rows(state.user_embeddings, users), take_known_rows(state.user_biases, users)
 
     def get_latest_biases(self, state: FactorParams) -> tuple[np.ndarray, np.ndarray]:
         """Returns the biases of the users and of the items for a prediction without a time."""
@@ -131,10 +141,10 @@ class FactorModel[Config: FactorConfig](RatingModel[Config]):
     def score(self, state: FactorParams, histories: Histories) -> Scores:
         """The predictions before clipping, so that the best items do not tie."""
         user_biases, item_biases = self.get_latest_biases(state)
-        users, ones = histories.users, np.ones(len(histories), np.float32)
-        queries = np.column_stack(
-            [state.user_embeddings[users], state.global_mean + user_biases[users], ones]
-        )
+        users = histories.get_user_indices(unknown=-1)
+        embeddings, biases = self.get_user_rows(state, users, histories.profiles)
+        biases += take_known_rows(user_biases, users) - take_known_rows(state.user_biases, users)
+        queries = np.column_stack([embeddings, state.global_mean + biases, np.ones_like(biases)])
         return Scores(
             queries, np.column_stack([state.item_embeddings, np.ones_like(item_biases), item_biases])
         )

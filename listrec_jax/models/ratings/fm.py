@@ -8,20 +8,27 @@ of vectors. The solver fits these two totals for each item, with a prior that is
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
 from listrec_jax._internal.arrays import normalize_vectors
+from listrec_jax._internal.caching import cache_last_result
 from listrec_jax._internal.schema import Setting
+from listrec_jax.data.features import AttributeEncoder, Attributes, hash_attributes, override_attributes
+from listrec_jax.data.interactions import Histories
+from listrec_jax.data.profiles import Profiles
+from listrec_jax.models.attribute_map import AttributeMap
 from listrec_jax.models.hyperparameters import SearchSpace
 from listrec_jax.models.ratings import solver
 from listrec_jax.models.ratings.factorization import FactorConfig, FactorModel, FactorParams
 from listrec_jax.types import Key
 
 POWER_ITERATION_COUNT = 4
-MIN_ITEMS_PER_WORD = 10
+MIN_ROWS_PER_FEATURE, MAX_ATTRIBUTE_FEATURE_COUNT = 10, 64
 WORD_VALUE, LOG_COUNT_SCALE = 0.5, 1 / 3  # They give the features similar norms.
 
 
@@ -29,6 +36,18 @@ WORD_VALUE, LOG_COUNT_SCALE = 0.5, 1 / 3  # They give the features similar norms
 class FmRatingsConfig(FactorConfig):
     words: Annotated[int, Setting("The most frequent words of the item text that are features.")] = 32
     rank: Annotated[int, Setting("Features of an item from the SVD of who rated it.")] = 24
+
+
+def select_frequent_columns(features: csr_array, count: int) -> np.ndarray:
+    """Returns, as a dense array, up to `count` columns with the most entries."""
+    entry_counts = csr.count_per_column(features)
+    columns = np.argsort(-entry_counts, kind="stable")[:count]
+    return features[:, columns[entry_counts[columns] >= MIN_ROWS_PER_FEATURE]].toarray()
+
+
+def encode_frequent_values(attributes: Attributes, row_count: int) -> np.ndarray:
+    features = AttributeEncoder.from_attributes(attributes).encode_attributes(attributes, row_count)
+    return select_frequent_columns(features, MAX_ATTRIBUTE_FEATURE_COUNT)
 
 
 class FeatureTerms(NamedTuple):
@@ -72,11 +91,44 @@ class FmRatings(FactorModel[FmRatingsConfig]):
             ).astype(np.float32)
             for counts, vectors in ((user_counts, scaled @ item_basis), (item_counts, scaled.T @ user_basis))
         )
-        words = self.data.corpus.counts
-        word_counts = csr.count_per_column(words)
-        columns = np.argsort(-word_counts, kind="stable")[: self.config.words]
-        has_word = words[:, columns[word_counts[columns] >= MIN_ITEMS_PER_WORD]].toarray() > 0
-        return [user_features, np.column_stack([item_features, np.float32(WORD_VALUE) * has_word])]
+        user_attributes = encode_frequent_values(self.data.profiles.attributes, self.data.user_count)
+        return [
+            np.column_stack([user_features, np.float32(WORD_VALUE) * user_attributes]),
+            np.column_stack([item_features, np.float32(WORD_VALUE) * self.content_features]),
+        ]
+
+    @functools.cached_property
+    def content_features(self) -> np.ndarray:
+        """[items, features] the frequent words and attributes. A list has the mean of its items' words."""
+        data = self.data
+        words = csr.divide_by_row_count(data.list_items) @ csr.to_binary(data.corpus.counts)
+        attributes = encode_frequent_values(hash_attributes(data.list_attributes), data.list_count)
+        return np.column_stack([select_frequent_columns(words, self.config.words), attributes])
+
+    @functools.cached_property
+    def get_attribute_map(self) -> Callable[[FactorParams], AttributeMap]:
+        users = np.flatnonzero(csr.count_per_row(self.ratings))
+
+        def fit_map(state: FactorParams) -> AttributeMap:
+            rows = np.column_stack([state.user_embeddings, state.user_biases])
+            return AttributeMap.from_rows(self.data.get_profiles(users), rows[users])
+
+        return cache_last_result(fit_map)
+
+    def get_user_rows(
+        self, state: FactorParams, users: np.ndarray, profiles: Profiles
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A user without ratings is predicted from the given attributes, or else from the stored ones."""
+        embeddings, biases = super().get_user_rows(state, users, profiles)
+        if self.data.profiles.attributes and len(rows := np.flatnonzero(~self.has_ratings(users))):
+            stored = self.data.get_profiles(users[rows]).attributes
+            attributes = override_attributes(stored, profiles.take_rows(rows).attributes)
+            predicted = self.get_attribute_map(state).predict_rows(Profiles(attributes=attributes), len(rows))
+            embeddings[rows], biases[rows] = predicted[:, :-1], predicted[:, -1]
+        return embeddings, biases
+
+    def has_usable_history(self, histories: Histories) -> np.ndarray:
+        return super().has_usable_history(histories) | (histories.profiles.count_values("attributes") > 0)
 
     def init_side_terms(self, key: Key) -> FeatureTerms:
         feature_count = self.features[1].shape[1]

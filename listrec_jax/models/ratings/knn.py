@@ -217,7 +217,7 @@ class UserKnnRatings(_RatingKnn[UserKnnRatingsConfig]):
         return KnnTables(state, Neighborhood.from_values(values, transposed_values, residuals, self.config))
 
     def compute_ratings(self, state: KnnTables, pairs: Pairs) -> np.ndarray:
-        has_ratings = take_known_rows(csr.count_per_row(self.ratings), pairs.users) > 0
+        has_ratings = self.has_ratings(pairs.users)
         has_ratings &= take_known_rows(self.data.popularity, pairs.targets) > 0
         residuals = state.neighborhood.average_residuals(pairs.users, pairs.targets)
         return np.where(has_ratings, self.user_means[pairs.users] + residuals, state.biases.sum_biases(pairs))

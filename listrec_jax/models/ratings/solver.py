@@ -28,6 +28,7 @@ class Side(NamedTuple):
     ratings: csr_array  # [rows, rows of the other side], standardized
     offsets: np.ndarray  # [rows, dim + 1] of the prior's mean
     features: np.ndarray  # [rows, features] on which the prior's mean is regressed
+    precisions: np.ndarray | None = None  # [ratings] of the noise, if it is known and so not estimated
 
 
 class Gaussians(NamedTuple):
@@ -64,9 +65,16 @@ def estimate_prior(side: Side, rows: Gaussians) -> tuple[np.ndarray, np.ndarray]
 
 
 def update_rows(
-    ratings: csr_array, fixed: Gaussians, prior: tuple[np.ndarray, np.ndarray], noise_precision: float
+    ratings: csr_array,
+    fixed: Gaussians,
+    prior: tuple[np.ndarray, np.ndarray],
+    noise_precision: float,
+    weights: np.ndarray | None = None,
 ) -> tuple[Gaussians, float]:
-    """Returns the posterior of each row of `ratings`, and the expected mean squared error under it."""
+    """Returns the posterior of each row of `ratings`, and the expected mean squared error under it.
+
+    `weights` [ratings] are factors of `noise_precision`.
+    """
     (prior_means, prior_precision), width = prior, fixed.means.shape[1]
     moments = fixed.covariances + fixed.means[:, :, None] * fixed.means[:, None]  # E[x xᵀ]
     offset_moments = moments[:, :, -1].copy()  # E[z o], once its last column is replaced
@@ -74,17 +82,20 @@ def update_rows(
     features = np.column_stack([fixed.means[:, :-1], np.ones(len(moments), np.float32)])
     moments[:, -1], moments[:, :, -1] = features, features  # E[z zᵀ]
 
-    ones = csr.to_binary(ratings)
-    grams = (ones @ moments.reshape(len(moments), -1)).reshape(-1, width, width)
-    targets = ratings @ features - ones @ offset_moments
+    counts = csr.to_binary(ratings) if weights is None else csr.with_values(ratings, weights)
+    sums = csr.with_values(ratings, counts.data * ratings.data)
+    grams = (counts @ moments.reshape(len(moments), -1)).reshape(-1, width, width)
+    targets = sums @ features - counts @ offset_moments
     covariances = np.linalg.inv(prior_precision + noise_precision * grams)
     means = np.matvec(covariances, prior_means @ prior_precision + noise_precision * targets)
 
-    offset_errors = ones @ squared_offsets - 2 * (ratings @ fixed.means[:, -1])
+    offset_errors = counts @ squared_offsets - 2 * (sums @ fixed.means[:, -1])
     row_errors = np.vecdot(means, np.matvec(grams, means) - 2 * targets) + (grams * covariances).sum(
         axis=(1, 2)
     )
-    squared_error = (offset_errors + row_errors).sum(dtype=float) + np.square(ratings.data).sum(dtype=float)
+    squared_error = (offset_errors + row_errors).sum(dtype=float) + (sums.data * ratings.data).sum(
+        dtype=float
+    )
     return Gaussians(means, covariances), float(squared_error) / ratings.nnz
 
 
@@ -97,6 +108,8 @@ def run_sweep(posterior: Posterior, user_side: Side, item_side: Side) -> Posteri
             prior = side.offsets, INITIAL_PRECISION * np.eye(side.offsets.shape[1], dtype=np.float32)
         else:
             prior = estimate_prior(side, rows)
+        if side.precisions is not None:
+            return update_rows(side.ratings, fixed, prior, 1.0, side.precisions)
         return update_rows(side.ratings, fixed, prior, posterior.noise_precision)
 
     users, _ = update_side(user_side, posterior.users, posterior.items)

@@ -15,7 +15,6 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from listrec_jax._internal.logs import logger
-from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.http import bodies, responses
 from listrec_jax.serving.http.access import EVENTS_PATH, HEALTH_PATH, AccessPolicy
@@ -97,7 +96,7 @@ def create_app(
 
 
 def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender, metrics: Metrics) -> None:
-    query_kind = TASKS[recommender.task].query  # A live directory keeps its task.
+    query_kind = recommender.roles.query  # A live directory keeps its task.
 
     @app.post("/v1/recommend", response_model=Results[responses.Recommendation])
     async def recommend(body: bodies.RecommendBody) -> fastapi.Response:
@@ -140,11 +139,10 @@ def _add_query_routes(app: fastapi.FastAPI, recommender: Recommender, metrics: M
         """Returns the lists that match a text."""
         return await _run_query(recommender, SearchRequest(**body.get_arguments()), is_small=False)
 
-    @app.post("/v1/predict", response_model=Results[responses.Rating])
+    @app.post("/v1/predict", response_model=Results[responses.Prediction])
     def predict(body: bodies.PredictBody) -> fastapi.Response:
-        """Returns the predicted rating of each pair."""
-        columns = {name: [str(getattr(pair, name)) for pair in body.pairs] for name in ("user_id", "item_id")}
-        table = ResultTable.from_frame(recommender.predict(columns))
+        """Returns the predicted rating, or the probability of a click, of each pair."""
+        table = ResultTable.from_frame(recommender.predict(body.get_columns(recommender.prediction_columns)))
         return responses.make_results_response(
             table._replace(attrs={"skipped": table.attrs["unknown"]}, version=recommender.version)
         )
@@ -199,7 +197,7 @@ def _add_edit_routes(app: fastapi.FastAPI, recommender: Recommender) -> None:
     @app.delete("/v1/withdrawals/{withdrawn_id:any_text}", **options)
     def undo_withdrawal(withdrawn_id: bodies.PathId, kind: Literal["list", "item"] | None = None) -> None:
         """Undoes the withdrawal of a list or an item. `kind` defaults to what the run recommends."""
-        recommender.restore(**{f"{kind or TASKS[recommender.task].target}s": withdrawn_id})
+        recommender.restore(**{f"{kind or recommender.roles.target}s": withdrawn_id})
 
 
 def _add_monitoring_routes(app: fastapi.FastAPI, recommender: Recommender, metrics: Metrics) -> None:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import typing
+from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import pydantic
 
 from listrec_jax._internal.logs import logger
+from listrec_jax.data.attributes import format_attribute
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.request import (
     ListsForItemRequest,
@@ -36,6 +38,7 @@ type PerUserWeight = float | dict[str, float | None] | None
 type AttributeValue = str | bool | int | float | None
 type AttributeValues = AttributeValue | Annotated[list[AttributeValue], pydantic.FailFast()]
 type Where = dict[str, AttributeValues] | None
+type UserAttributes = dict[str, AttributeValues] | None
 type MaxPer = dict[str, int] | None
 
 
@@ -97,11 +100,11 @@ def check_size(request: ResultFilter, query_count: int, noun: str) -> None:
 
 def check_recommend_size(request: Request, query_count: int, noun: str) -> None:
     check_size(request, query_count, noun)
-    histories = (request.items,) if noun == "lists" else (request.items, request.lists)
+    histories = (request.items, request.friends, None if noun == "lists" else request.lists)
     shared_count = sum(len(history) for history in histories if isinstance(history, list))
     if query_count * shared_count > MAX_SHARED_ID_COUNT:
         raise ListrecError(
-            f"the number of users times the ids in `items` and `lists` must be at most "
+            f"the number of users times the ids in `items`, `lists` and `friends` must be at most "
             f"{MAX_SHARED_ID_COUNT}, got {query_count} × {shared_count}"
         )
     rank_count = request.k + request.offset
@@ -119,19 +122,35 @@ def count_named_queries(request: Request, kind: str) -> int:
     query_ids = request.users if kind == "user" else request.lists
     if query_ids is not None and not isinstance(query_ids, dict):
         return count_ids(query_ids)
-    keyed_histories = [history for history in (request.items, request.lists) if isinstance(history, dict)]
+    keyed_histories = [
+        history for history in (request.items, request.lists, request.friends) if isinstance(history, dict)
+    ]
     return len(set().union(*keyed_histories)) or 1
 
 
 class Pair(Body):
+    """Further fields are columns of the run's context, or attributes of a user without feedback."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, AttributeValues]
+
     user_id: Id
-    item_id: Id
+    item_id: Id | None = None
+    list_id: Id | None = None
 
 
 class PredictBody(Body):
     """The rows of `Recommender.predict`."""
 
     pairs: list[Pair] = pydantic.Field(min_length=1, max_length=MAX_RESULT_COUNT, fail_fast=True)
+
+    def get_columns(self, known_names: Sequence[str]) -> dict[str, list[str | None]]:
+        rows = [pair.model_dump(exclude_none=True) for pair in self.pairs]
+        if unknown_names := set().union(*rows).difference(known_names):
+            raise ListrecError(
+                f"a pair has the field {min(unknown_names)!r:.80}; this run takes {', '.join(known_names)}"
+            )
+        return {name: [format_attribute(row.get(name), name) or None for row in rows] for name in known_names}
 
 
 class Event(Body):

@@ -31,10 +31,14 @@ class SimilarItem(pydantic.BaseModel):
     title: str | None = pydantic.Field(None, description="Present if the items have titles.")
 
 
-class Rating(pydantic.BaseModel):
+class Prediction(pydantic.BaseModel):
+    """It has the ids of the request, and `rating` or `probability`."""
+
     user_id: str
-    item_id: str
-    rating: float
+    item_id: str | None = None
+    list_id: str | None = None
+    rating: float | None = None
+    probability: float | None = None
 
 
 class Recommendation(pydantic.BaseModel):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from listrec_jax.data.dataset import ITEM_TIMES_DIGEST
+from listrec_jax.data.dataset import FRIENDS_DIGEST, ITEM_TIMES_DIGEST
 from listrec_jax.storage import files
 from listrec_jax.storage.files import JsonObject
 
@@ -21,6 +21,7 @@ def is_format_1(saved_settings: JsonObject) -> bool:
 def list_unread_digests(saved_settings: JsonObject) -> list[str]:
     """Returns the keys of `Dataset.fingerprint` for the columns that the run's release did not read."""
     names = [] if "data.escape" in saved_settings else [ITEM_TIMES_DIGEST]
+    names += [] if "data.user_attributes" in saved_settings else [FRIENDS_DIGEST]
     return [*names, "descriptions"] if is_format_1(saved_settings) else names
 
 
