@@ -18,7 +18,7 @@ USER_ATTRIBUTES = ["age", "gender", "occupation"]
 
 
 def train_run(config: str, data: listrec.Dataset, task: str, **settings: object) -> listrec.Recommender:
-    settings |= {"task": task, "report.enabled": False, "refit": False, "eval.slices": False}
+    settings |= {"task": task, "report.enabled": False, "eval.slices": False}
     return listrec.train(config, data, workdir=tempfile.mkdtemp(), settings=settings)
 
 

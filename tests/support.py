@@ -165,3 +165,14 @@ def limit_file_size(byte_count):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def post_json(run, endpoint, body):
+    """Returns the body of the response of the HTTP application, which is called in this process."""
+    from fastapi.testclient import TestClient
+
+    from listrec_jax.serving.http.access import AccessPolicy
+    from listrec_jax.serving.http.app import create_app
+
+    client = TestClient(create_app(run, AccessPolicy.from_address("127.0.0.1", None)), "http://127.0.0.1")
+    return client.post(f"/v1/{endpoint}", json=body).json()

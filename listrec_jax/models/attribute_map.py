@@ -7,7 +7,7 @@ import numpy as np
 from listrec_jax.data.features import AttributeEncoder
 from listrec_jax.data.profiles import Profiles
 
-PRIOR_USER_COUNT = 40  # An attribute value that this many users have gets half of their mean deviation.
+PENALTIES = 2.0 ** np.arange(12)
 
 
 class AttributeMap(NamedTuple):
@@ -22,8 +22,16 @@ class AttributeMap(NamedTuple):
         """Takes the parameters [users, width] of users with feedback, and their `profiles`."""
         encoder = AttributeEncoder.from_attributes(profiles.attributes)
         features, mean = encoder.encode_attributes(profiles.attributes, len(rows)), rows.mean(axis=0)
-        gram = (features.T @ features).toarray() + PRIOR_USER_COUNT * np.eye(encoder.feature_count)
-        return cls(encoder, np.linalg.solve(gram, features.T @ (rows - mean)).astype(np.float32), mean)
+        eigenvalues, basis = np.linalg.eigh((features.T @ features).toarray().astype(np.float64))
+        products = basis.T @ (features.T @ (rows - mean))
+        # Generalized cross-validation chooses the penalty.
+        inverses = 1 / (eigenvalues + PENALTIES[:, None])
+        explained = (2 * inverses - eigenvalues * inverses**2) @ np.vecdot(products, products)
+        errors = (np.square(rows - mean).sum(dtype=float) - explained) / (
+            len(rows) - inverses @ eigenvalues
+        ) ** 2
+        weights = basis @ (inverses[errors.argmin(), :, None] * products)
+        return cls(encoder, weights.astype(np.float32), mean)
 
     def predict_rows(self, profiles: Profiles, user_count: int) -> np.ndarray:
         """Returns [user_count, width]. A user without any known value gets the mean."""

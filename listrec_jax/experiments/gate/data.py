@@ -84,14 +84,19 @@ def check_changes(candidate: ModelArtifact, live: MatchedRun, max_change: float)
 
 
 def _count_changed_ratings(candidate: ModelArtifact, live: MatchedRun) -> int:
-    """Counts the pairs that both runs were trained on, with different ratings."""
-    if not candidate.catalog.task.prediction or candidate.catalog.task.repeats_pairs:
+    """Counts the pairs that both runs were trained on, with different ratings, or with a click reversed."""
+    task = candidate.catalog.task
+    if not task.prediction:
         return 0
     live_ratings, ratings = live.mapping.map_follows(_get_ratings(live.run.artifact)), _get_ratings(candidate)
-    rows, columns = csr.to_binary(live_ratings).multiply(csr.to_binary(ratings)).nonzero()
-    if not len(rows):
+    live_counts, counts = csr.to_binary(live_ratings), csr.to_binary(ratings)
+    cells = live_counts.multiply(counts).nonzero()
+    if not len(cells[0]):
         return 0
-    return int(np.count_nonzero(~np.isclose(live_ratings[rows, columns], ratings[rows, columns])))
+    changes = ratings[cells] - live_ratings[cells]  # Indexing adds up the entries of a repeated pair.
+    if task.repeats_pairs:  # New or expired impressions explain a change of up to their number.
+        return int(np.count_nonzero(abs(changes) > abs(counts[cells] - live_counts[cells])))
+    return int(np.count_nonzero(~np.isclose(live_ratings[cells], ratings[cells])))
 
 
 def check_rating_range(candidate: FinishedRun, live: FinishedRun) -> Check:
