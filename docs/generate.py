@@ -33,6 +33,7 @@ NOTICE = "Generated from the code by `python docs/generate.py`. Do not edit it b
 MAX_SIGNATURE_LENGTH = 100
 # The other methods of these classes serve the package itself, and can change in any release.
 PUBLIC_METHODS = {
+    "BucketPath": (),
     "Feedback": (
         "list_items",
         "item_lists",

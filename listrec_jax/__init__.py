@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from listrec_jax._internal.buckets import BucketPath as BucketPath
     from listrec_jax.config import load_config as load_config
     from listrec_jax.config.blends import blend as blend
     from listrec_jax.data.dataset import Catalog as Catalog
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from listrec_jax.data.dataset import Vocabulary as Vocabulary
     from listrec_jax.data.export_times import ExportTimes as ExportTimes
     from listrec_jax.data.features import AttributeEncoder as AttributeEncoder
+    from listrec_jax.data.features import ColumnFeatures as ColumnFeatures
     from listrec_jax.data.id_matching import CatalogMapping as CatalogMapping
     from listrec_jax.data.id_matching import IndexMapping as IndexMapping
     from listrec_jax.data.interactions import Feedback as Feedback
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from listrec_jax.experiments.external import export as export
     from listrec_jax.experiments.inspection import inspect as inspect
     from listrec_jax.experiments.publish import Publication as Publication
+    from listrec_jax.experiments.publish import move_log as move_log
     from listrec_jax.experiments.publish import publish as publish
     from listrec_jax.experiments.sweep import Sweep as Sweep
     from listrec_jax.experiments.sweep import sweep as sweep
@@ -88,6 +91,7 @@ _EXPORT_MODULES = {
     "train": "experiments.train",
     "evaluate": "experiments.evaluate",
     "publish": "experiments.publish",
+    "move_log": "experiments.publish",
     "embeddings": "serving.embeddings",
     "sweep": "experiments.sweep",
     "register": "models.registry",
@@ -123,6 +127,8 @@ _EXPORT_MODULES = {
     "Verdict": "reporting.verdict",
     "Profiles": "data.profiles",
     "AttributeEncoder": "data.features",
+    "ColumnFeatures": "data.features",
+    "BucketPath": "_internal.buckets",
     "Sequences": "data.sequences",
     "LirePlus": "models.lire_plus.model",
     "Request": "serving.request",

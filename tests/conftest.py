@@ -1,5 +1,6 @@
 import functools
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 # These must be set before JAX is imported. Workers and subprocesses inherit one new compilation cache.
 os.environ["JAX_PLATFORMS"] = os.environ.get("LISTREC_TEST_PLATFORM", "cpu")
+os.environ.pop("LISTREC_STORE", None)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Subprocesses share a GPU with this process.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin on the other worker's core.
 if _OWNS_CACHE := "PYTEST_XDIST_WORKER" not in os.environ:
@@ -77,3 +79,37 @@ def clear_custom_metrics():
 
     yield
     metric_registry.CUSTOM_METRICS.clear()
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    import servers
+
+    with servers.run_postgresql() as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgresql):
+    """The URL of an empty database."""
+    return postgresql.create_database()
+
+
+@pytest.fixture(scope="session")
+def s3_environment():
+    import servers
+
+    with servers.run_s3_server() as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3_environment, monkeypatch):
+    """The URL of an empty prefix, with the server's endpoint and keys in the environment."""
+    import servers
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3_environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{servers.BUCKET}/{secrets.token_hex(4)}"

@@ -7,7 +7,7 @@ from jax._src import xla_bridge  # No public function reports this without start
 
 from listrec_jax.errors import ListrecError
 
-JAX, TENSORSTORE = "JAX", "Orbax's TensorStore"
+JAX, TENSORSTORE, OBSTORE = "JAX", "Orbax's TensorStore", "the client of buckets"
 _started_libraries: set[str] = set()  # As of the latest fork.
 _unusable_libraries: set[str] = set()
 
@@ -26,13 +26,18 @@ def check_usable(action: str, *libraries: str) -> None:
     for library in libraries:
         if not is_usable(library):
             raise ListrecError(
-                f"cannot {action} in a process that was forked after {library} had started; fork directly "
-                'after `load`, or start the process with multiprocessing.get_context("spawn")'
+                f"cannot {action} in a process that was forked after {library} had started; fork "
+                f"{'before' if library == OBSTORE else 'directly after'} `load`, "
+                'or start the process with multiprocessing.get_context("spawn")'
             )
 
 
 def _record_started_libraries() -> None:
-    has_started = {JAX: has_jax_started(), TENSORSTORE: "tensorstore" in sys.modules}
+    has_started = {
+        JAX: has_jax_started(),
+        TENSORSTORE: "tensorstore" in sys.modules,
+        OBSTORE: "obstore" in sys.modules,
+    }
     _started_libraries.update(library for library in has_started if has_started[library])
 
 

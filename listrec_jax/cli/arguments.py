@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,12 +26,13 @@ from listrec_jax.errors import ListrecError, make_unknown_name_error
 SETTING_PREFIX = "--config."
 SETTINGS_HELP = """\
 --config.NAME=VALUE changes any setting, for example:
-  --config.data.path=DIR     a directory of tables, a benchmark directory or a Stack Exchange dump
+  --config.data.path=DIR     a directory of tables, an s3:// or gs:// URL, or a SQLAlchemy URL
   --config.data.name=youshu  a public data set, downloaded once
   --config.task=TASK         recommend_lists, recommend_items, complete_lists,
                              predict_ratings or predict_clicks
   --config.seed=1  --config.model.dim=32  --config.eval.ks=10,50
 """
+_COMMANDS_WITHOUT_LOG = ("inspect", "compare", "sweep", "export")
 PARSER_OPTIONS: dict[str, Any] = {
     "formatter_class": argparse.RawDescriptionHelpFormatter,
     "allow_abbrev": False,
@@ -68,7 +70,7 @@ def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argpars
         raise ListrecError(str(error)) from error
     if unknown_arguments:
         flags = [f"--{name}" for name in vars(options) if name != "command"]
-        raise make_unknown_name_error("flag", unknown_arguments[0].partition("=")[0], flags)
+        raise make_unknown_name_error("flag", re.split(r"=|(?<=://)", unknown_arguments[0])[0], flags)
     options.settings = settings
     return options
 
@@ -119,11 +121,16 @@ def _build_parser() -> argparse.ArgumentParser:
         settings_help = SETTINGS_HELP if takes_settings else ""
         epilog = f"{settings_help}\nexample:\n  listrec {name} {example}"
         description = f"{summary[0].upper()}{summary[1:]}."
-        add_flags(
-            subparsers.add_parser(
-                name, help=summary, description=description, epilog=epilog, **PARSER_OPTIONS
-            )
+        parser = subparsers.add_parser(
+            name, help=summary, description=description, epilog=epilog, **PARSER_OPTIONS
         )
+        add_flags(parser)
+        if name not in _COMMANDS_WITHOUT_LOG:
+            parser.add_argument(
+                "--store",
+                metavar="URL",
+                help="the PostgreSQL database of the edits (default: $LISTREC_STORE)",
+            )
     return root
 
 
@@ -235,7 +242,7 @@ COMMANDS = (
     _Command(
         "predict",
         add_predict_flags,
-        "predict ratings from a finished run",
+        "predict ratings or clicks from a finished run",
         "--workdir=RUN --pairs_file=pairs.csv --output=ratings.csv",
         takes_settings=False,
     ),
@@ -257,6 +264,13 @@ COMMANDS = (
         add_publish_flags,
         "check a run against the live model, and then make it live",
         "--workdir=RUN --to=LIVE",
+        takes_settings=False,
+    ),
+    _Command(
+        "move_log",
+        add_evaluate_flags,
+        "move the edits, events and erasures from SQLite to PostgreSQL",
+        "--workdir=LIVE --store=postgresql://HOST/DB",
         takes_settings=False,
     ),
     _Command(

@@ -15,6 +15,7 @@ from listrec_jax.cli.output import format_table, write_metrics, write_output
 from listrec_jax.cli.recommend import run_predict, run_recommend, run_search
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.recommender import Recommender
+from listrec_jax.storage.log_access import STORE_VARIABLE, use_store
 
 if TYPE_CHECKING:  # `recommend` does not need these modules, and starts faster without them.
     from listrec_jax.config import ConfigLike, Settings
@@ -27,7 +28,8 @@ def run_command(options: Namespace) -> None:
     """Runs the command that `options.command` names."""
     if options.command != "serve":  # It loads them in each of its processes.
         load_plugins(getattr(options, "plugin", ()))
-    _RUNNERS[options.command](options)
+    with use_store(getattr(options, "store", None)):
+        _RUNNERS[options.command](options)
 
 
 def run_train(config: "ConfigLike", settings: "Settings", workdir: str | None) -> None:
@@ -105,6 +107,7 @@ def _run_serve(options: Namespace) -> None:
         port=options.port,
         workers=options.workers,
         keep_alive=options.keep_alive,
+        store=options.store or os.environ.get(STORE_VARIABLE),
         plugins=options.plugin or filter(None, os.environ.get("LISTREC_PLUGIN", "").split(os.pathsep)),
     )
 
@@ -123,6 +126,7 @@ _RUNNERS: dict[str, Callable[[Namespace], None]] = {
     "predict": run_predict,
     "evaluate": run_evaluate,
     "publish": run_publish,
+    "move_log": lambda options: listrec.move_log(options.workdir),
     "embeddings": run_embeddings,
     "inspect": _run_inspect,
     "compare": _run_compare,

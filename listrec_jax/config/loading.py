@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from listrec_jax._internal.buckets import BucketPath, Location, to_location
 from listrec_jax._internal.paths import to_local_path
 from listrec_jax.config.overrides import assign_setting, expand_key
 from listrec_jax.config.sections import EvalConfig, flatten_config, make_default_config
@@ -93,6 +94,8 @@ def _adapt_to_task(config: ConfigDict) -> None:
 
 
 def _load_file(specifier: str) -> ConfigDict:
+    if specifier.endswith(".json") and isinstance(location := to_location(specifier, "config"), BucketPath):
+        return _load_json_config(location)
     name, colon, variant = specifier.rpartition(":")
     if not (colon and variant.isidentifier()):
         name, variant = specifier, ""
@@ -120,7 +123,7 @@ def _run_config_file(path: Path, variant: str) -> ConfigDict:
     return config
 
 
-def _load_json_config(path: Path) -> ConfigDict:
+def _load_json_config(path: Location) -> ConfigDict:
     stored = files.read_json(path)
     model_settings = _convert_lists(stored.pop("model"))
     config = make_default_config()
@@ -128,7 +131,9 @@ def _load_json_config(path: Path) -> ConfigDict:
         model_settings = registry.get_default_settings(model_name) | model_settings
     config.model = ConfigDict(model_settings)
     config.update({name: stored.pop(name) for name in list(stored) if name not in config})
-    config = load_config(config, format_1_config.upgrade_saved_settings(dict(flatten_config(stored)), path))
+    config = load_config(
+        config, format_1_config.upgrade_saved_settings(dict(flatten_config(stored)), Path(path))
+    )
     if "members" in model_settings:  # The blend's own `train` section must not override theirs.
         config.model = ConfigDict(model_settings)
     return config

@@ -1,8 +1,9 @@
 """Compares several models on one split: tunes each with the same budget, and tests it over several seeds."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
@@ -24,7 +25,7 @@ from listrec_jax.reporting.comparison import (
     write_comparison_tables,
 )
 from listrec_jax.reporting.comparison_results import ComparisonResults, RunResult, TableOptions, Tuning
-from listrec_jax.storage import run_directory
+from listrec_jax.storage import mirror, run_directory
 from listrec_jax.storage.files import JsonObject
 from listrec_jax.storage.output_directory import check_output_directory, list_visible_entries
 
@@ -71,30 +72,29 @@ def compare(
         raise ListrecError(f"folds must be an integer of at least 1, and 1 with rankings, got {folds!r}")
     if folds > 1:
         settings = {"data.split": "time"} | settings
-    model_configs = comparison_configs.load_configs(configs, settings, data)
+    given_configs = comparison_configs.load_configs(configs, settings, data)
+    model_configs = {
+        label: inputs.record_data_source(config, data) for label, config in given_configs.items()
+    }
     common_config = next(iter(model_configs.values()))
     options = TableOptions(baseline, _parse_metric_names(metrics), published or {}, common_config.report.note)
     _check_arguments(model_configs, rankings, seeds, trials, baseline)
     earlier_folds = range(common_config.data.fold + 1, common_config.data.fold + folds)
     for fold in earlier_folds:
         check_config(load_config(common_config, {"data.fold": fold}))
-    directory = workdirs.resolve_workdir(workdir, "compare")
-    check_output_directory(directory, is_resumable=_is_comparison_directory(directory))
 
-    dataset = inputs.load_dataset(common_config, data)
+    dataset = inputs.load_dataset(next(iter(given_configs.values())), data)
     validator = _make_evaluator(common_config, dataset, options.metrics)
     tester = dataclasses.replace(validator, split=validator.split.tested)
-    runner = _Runner(dataset, validator, tester, directory, has_slices)
     if trials > 1 and "validation" not in validator.split_names:
         raise ListrecError(f"trials needs validation data, but the split is {validator.split.description}")
     if baseline in model_configs:
         inputs.list_suitable_members(model_configs[baseline], dataset)
     rankers = {label: external.read_rankings(Path(path), dataset.catalog) for label, path in rankings.items()}
-    popularity = runner.evaluate_fixed_ranker("popularity")
-    results = ComparisonResults(tester, runner.test_name, popularity)
 
-    with run_directory.lock_directory(directory):
-        (directory / MARKER_FILENAME).touch()
+    with workdirs.open_workdir(workdir, "compare") as directory, _claim_directory(directory):
+        runner = _Runner(dataset, validator, tester, directory, has_slices)
+        results = ComparisonResults(tester, runner.test_name, runner.evaluate_fixed_ranker("popularity"))
         for label, config in model_configs.items():
             fixed_keys = comparison_configs.list_fixed_keys(config, model_configs.values(), settings)
             try:
@@ -123,12 +123,12 @@ def compare(
             for fold in earlier_folds
         ]
         comparison = add_fold_table(comparison, earlier_comparisons)
-        write_comparison_tables(comparison)
+        write_comparison_tables(comparison, directory)
         if common_config.report.enabled:
             from listrec_jax.reporting import report
 
-            report.write_comparison_report(comparison, results.runs, dataset, common_config)
-    return comparison
+            report.write_comparison_report(directory, comparison, results.runs, dataset, common_config)
+        return dataclasses.replace(comparison, workdir=mirror.get_location(directory))
 
 
 def run_comparison_config(
@@ -235,6 +235,14 @@ def _make_evaluator(config: ConfigDict, dataset: Dataset, metric_names: Sequence
         if name not in evaluator.list_reported_metrics():
             raise make_unknown_name_error("metric", name, evaluator.list_reported_metrics())
     return evaluator
+
+
+@contextlib.contextmanager
+def _claim_directory(directory: Path) -> Iterator[None]:
+    check_output_directory(directory, is_resumable=_is_comparison_directory(directory))
+    with run_directory.lock_directory(directory):
+        (directory / MARKER_FILENAME).touch()
+        yield
 
 
 def _is_comparison_directory(directory: Path) -> bool:

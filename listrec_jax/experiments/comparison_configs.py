@@ -64,8 +64,7 @@ def load_configs(configs: Configs, settings: JsonObject, data: inputs.DataLike) 
             raise ListrecError(
                 "a comparison trains every model from scratch, so train.init_from must not be set"
             )
-    loaded = {label: inputs.record_data_source(config, data) for label, config in loaded.items()}
-    _check_comparable(list(loaded.values()))
+    _check_comparable([inputs.record_data_source(config, data) for config in loaded.values()])
     return loaded
 
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from scipy.sparse import csr_array
 
 from listrec_jax._internal import csr
-from listrec_jax._internal.paths import to_local_path
+from listrec_jax._internal.buckets import to_location
 from listrec_jax.config import Settings, check_config, load_config
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Dataset
@@ -23,6 +23,7 @@ from listrec_jax.storage.files import JsonObject
 from listrec_jax.storage.finished_run import FinishedRun
 from listrec_jax.storage.live_directory import SourceRun
 from listrec_jax.storage.log.reconciliation import Tables, reconcile_tables
+from listrec_jax.storage.log_access import use_store
 
 _ALL_PAIRS, _KNOWN_PAIRS = "unseen", "known"
 
@@ -42,7 +43,11 @@ class Evaluation:
 
 
 def evaluate(
-    workdir: str | os.PathLike[str], data: inputs.DataLike = None, *, settings: Settings = None
+    workdir: str | os.PathLike[str],
+    data: inputs.DataLike = None,
+    *,
+    settings: Settings = None,
+    store: str | None = None,
 ) -> Evaluation:
     """Evaluates a run on the follows in `data` that neither it nor a run that it started from has seen.
 
@@ -54,8 +59,10 @@ def evaluate(
         workdir: a run directory or a live directory.
         data: a data set or a path. The default is what the run's config names.
         settings: `data.` and `eval.` values that override the run's, such as `{"eval.ks": [5, 50]}`.
+        store: the database of the log; see `load`.
     """
-    source = SourceRun.load(to_local_path(workdir, "workdir"))
+    with use_store(store):
+        source = SourceRun.load(to_location(workdir, "workdir"))
     run = source.run
     config = _load_run_config(run, dict(settings or {}))
     dataset = inputs.load_dataset(config, data)

@@ -6,7 +6,8 @@ import os
 from ml_collections import ConfigDict
 from scipy.sparse import csr_array
 
-from listrec_jax._internal.paths import to_local_path
+from listrec_jax._internal import database_urls
+from listrec_jax._internal.buckets import to_location
 from listrec_jax.config import load_config
 from listrec_jax.config.blends import get_blend_config, list_member_configs
 from listrec_jax.config.sections import DataConfig
@@ -44,6 +45,7 @@ def record_data_source(config: ConfigDict, data: DataLike) -> ConfigDict:
     """Returns a copy of `config` that names the same data wherever it is saved and loaded again.
 
     A `Dataset` does not record how it was built, so its config only says that the data must be given again.
+    A database's password is left out.
     """
     if isinstance(data, Dataset):
         return load_config(config, {"data.path": None, "data.name": None, "data.in_memory": True})
@@ -60,7 +62,12 @@ def record_data_source(config: ConfigDict, data: DataLike) -> ConfigDict:
             )
         if not os.fspath(path):
             raise ListrecError("data.path is empty")
-        settings["data.path"] = to_local_path(path, "data.path").absolute()
+        if database_urls.is_database_url(path):
+            settings["data.path"] = database_urls.format_url(
+                database_urls.parse_url(os.fspath(path), "data.path")
+            )
+        else:
+            settings["data.path"] = str(to_location(path, "data.path").absolute())
     return load_config(config, settings)
 
 
@@ -74,7 +81,10 @@ def load_dataset(config: ConfigDict, data: DataLike = None) -> Dataset:
 
 def read_dataset(config: ConfigDict, data: DataLike = None) -> Dataset:
     """Returns the data set that `data` names or, if it is None, that `config` names."""
-    dataset = _read_source(record_data_source(config, data).data, data)
+    source = record_data_source(config, data).data
+    if source.path is not None and database_urls.is_database_url(source.path):
+        source.path = config.data.path if data is None else data  # It has the password.
+    dataset = _read_source(source, data)
     if config.data.exported_at is None:
         return dataset
     return dataclasses.replace(dataset, export=ExportTimes.from_setting(config.data.exported_at))

@@ -12,18 +12,20 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from listrec_jax._internal.buckets import Location, to_location
 from listrec_jax._internal.logs import logger
-from listrec_jax._internal.paths import to_local_path
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments.gate import data, quality
 from listrec_jax.experiments.gate.check import Check
 from listrec_jax.experiments.unseen_pairs import MatchedRun
-from listrec_jax.storage import live_directory
+from listrec_jax.storage import live_directory, log_access
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.checkpoints import MANIFEST_FILENAME
 from listrec_jax.storage.finished_run import FinishedRun
-from listrec_jax.storage.live_directory import LiveDirectory, Publisher, SourceRun
+from listrec_jax.storage.live_directory import LiveDirectory, SourceRun
 from listrec_jax.storage.log.entries import Field, LogState, Source
+from listrec_jax.storage.log_access import use_store
+from listrec_jax.storage.publisher import Publisher, open_publisher
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,7 @@ def publish(
     max_shrinkage: float = 0.1,
     max_change: float = 0.2,
     significance: float = 0.025,
+    store: str | None = None,
 ) -> Publication:
     """Makes a copy of a run the current model of a live directory, if the run passes the checks.
 
@@ -62,13 +65,14 @@ def publish(
 
     Args:
         workdir: the run to publish, or a live directory with its edits.
-        to: the live directory. The first publication creates it.
+        to: the live directory, which may be in a bucket. The first publication creates it.
         force: whether to publish a run that fails a check, or over a live model that cannot be loaded.
         rollback: whether to return to the previous model instead, without `workdir`.
         max_shrinkage: the fraction by which the recommendable lists, the users, the items or the rows of a
             table may be fewer than the live model's.
         max_change: the fraction of the live model's rows of a table that may be gone or changed.
         significance: the p-value of the two-sided paired test below which a worse run fails.
+        store: the database of the log; see `load`. A new live directory gets its log there.
 
     Raises:
         ListrecError: if a check fails. The live model then stays, but what the run makes private is hidden.
@@ -79,17 +83,18 @@ def publish(
             raise ListrecError(f"`{name}` must be between 0 and 1, got {value!r}")
     if not os.fspath(to):
         raise ListrecError("`to` is empty; it must name the live directory")
-    live_path = to_local_path(to, "to")
+    live_path = to_location(to, "to")
     if rollback == (workdir is not None):
         raise ListrecError("give either `workdir`, the run to publish, or `rollback`")
     if workdir is None:
-        return Publication(_roll_back(live_path), _tabulate_checks([]))
+        return Publication(_roll_back(live_path, store), _tabulate_checks([]))
 
-    source_path = to_local_path(workdir, "workdir")
-    source = SourceRun.load(source_path)
-    if live_path.resolve().is_relative_to(source_path.resolve()):
+    source_path = to_location(workdir, "workdir")
+    with use_store(store):
+        source = SourceRun.load(source_path)
+    if Path(live_path.resolve()).is_relative_to(Path(source_path.resolve())):
         raise ListrecError(f"`to` ({to}) must be outside `workdir` ({workdir})")
-    with live_directory.open_publisher(live_path) as publisher:
+    with use_store(store), open_publisher(live_path) as publisher:
         candidate, live = source.run, _load_live_run(publisher, force=force)
         task = candidate.artifact.catalog.task
         if live is not None and live.artifact.catalog.task is not task:
@@ -125,6 +130,23 @@ def publish(
     for kind, count in collections.Counter(subject.kind for subject in deleted).items():
         logger.warning("%ss gone from the %ss table, counted as deleted: %s", kind, kind, f"{count:,}")
     return Publication(version, _tabulate_checks(checks))
+
+
+def move_log(workdir: str | os.PathLike[str], *, store: str | None = None) -> None:
+    """Moves the edits, events and erasures of a live directory or a run from SQLite to PostgreSQL.
+
+    A process that has the directory open fails from then on, until it is restarted with `store`.
+
+    Args:
+        store: a `postgresql://` URL. The default is the environment variable `LISTREC_STORE`.
+    """
+    location = to_location(workdir, "workdir")
+    live_directory.check_not_published_copy(location)
+    with use_store(store):
+        if (url := log_access.get_store_url()) is None:
+            raise ListrecError("`store` (--store) must name the database")
+        live_directory.open_log(location)
+        log_access.move_to_database(location, url)
 
 
 def _run_checks(
@@ -186,7 +208,7 @@ def _tabulate_checks(checks: list[Check]) -> pd.DataFrame:
     return pd.DataFrame(checks, columns=list(Check._fields))
 
 
-def _roll_back(live_path: Path) -> int:
+def _roll_back(live_path: Location, store: str | None) -> int:
     LiveDirectory(live_path).read_pointer()  # Raises before `open_publisher` would create the directory.
-    with live_directory.open_publisher(live_path) as publisher:
+    with use_store(store), open_publisher(live_path) as publisher:
         return publisher.roll_back()

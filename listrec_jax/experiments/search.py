@@ -23,7 +23,7 @@ from listrec_jax.evaluation.metric_registry import is_lower_better
 from listrec_jax.experiments import blending, fitting, inputs, resuming
 from listrec_jax.experiments.members import MemberTrainer
 from listrec_jax.models import registry
-from listrec_jax.storage import files
+from listrec_jax.storage import files, mirror
 from listrec_jax.storage.files import JsonObject
 
 type Grid = Mapping[str, Sequence[object]]
@@ -65,6 +65,7 @@ def run_search(
             history.trials[trial_key] = _run_trial(load_config(config, point), dataset, split)
             logger.info("%s: %s", point, history.trials[trial_key])
             files.write_json(directory / HISTORY_FILENAME, dataclasses.asdict(history))
+            mirror.upload_changes()
         rows.append(point | history.trials[trial_key])
 
     table = _sort_trials(pd.DataFrame(rows), config)

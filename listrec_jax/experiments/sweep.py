@@ -6,13 +6,14 @@ from pathlib import Path
 import pandas as pd
 
 from listrec_jax._internal import forking
+from listrec_jax._internal.buckets import BucketPath
 from listrec_jax.config import ConfigLike, Settings, check_training_config, load_config
 from listrec_jax.config.loading import get_label
 from listrec_jax.errors import ListrecError
 from listrec_jax.experiments import fitting, inputs, search, workdirs
 from listrec_jax.experiments.training_run import complete_run
 from listrec_jax.serving.recommender import Recommender
-from listrec_jax.storage import run_directory
+from listrec_jax.storage import mirror, run_directory
 from listrec_jax.storage.output_directory import check_output_directory
 
 
@@ -22,7 +23,7 @@ class Sweep:
 
     trials: pd.DataFrame  # One row per trial, the best first.
     winner: Recommender
-    best_config: Path
+    best_config: Path | BucketPath
 
 
 def sweep(
@@ -45,7 +46,7 @@ def sweep(
         workdir: the output directory. If it holds a sweep, its finished trials are reused.
     """
     forking.check_usable("train", forking.JAX, forking.TENSORSTORE)
-    config = inputs.record_data_source(load_config(config, settings), data)
+    config = inputs.record_data_source(given_config := load_config(config, settings), data)
     check_training_config(config)
     if config.hosts.enabled:
         raise ListrecError("a sweep runs on one host, so hosts.enabled must be false")
@@ -61,19 +62,21 @@ def sweep(
         )
     if config.train.init_from or "train.init_from" in points[0]:
         raise ListrecError("a sweep trains every trial from scratch, so train.init_from must not be set")
-    directory = workdirs.resolve_workdir(workdir, f"sweep-{get_label(config)}")
-    check_output_directory(directory, is_resumable=search.read_history(directory) is not None)
 
-    dataset = inputs.load_dataset(config, data)
+    dataset = inputs.load_dataset(given_config, data)
     inputs.list_suitable_members(config, dataset)
     split = inputs.make_split(config, dataset)
     if "validation" not in fitting.make_evaluator(split, dataset.catalog, config).split_names:
         raise ListrecError(f"a sweep needs validation data, but the split is {split.description}")
 
-    with run_directory.lock_directory(directory):
-        table, best_point, best_config = search.run_search(config, points, dataset, split, directory)
-        description = "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in best_point.items())
-        winner = complete_run(
-            best_config, dataset, directory / f"winner-{workdirs.to_directory_name(description)}"
+    with workdirs.open_workdir(workdir, f"sweep-{get_label(config)}") as directory:
+        check_output_directory(directory, is_resumable=search.read_history(directory) is not None)
+        with run_directory.lock_directory(directory):
+            table, best_point, best_config = search.run_search(config, points, dataset, split, directory)
+            description = "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in best_point.items())
+            winner = complete_run(
+                best_config, dataset, directory / f"winner-{workdirs.to_directory_name(description)}"
+            )
+        return Sweep(
+            table.reset_index(drop=True), winner, mirror.get_location(directory / search.BEST_CONFIG_FILENAME)
         )
-    return Sweep(table.reset_index(drop=True), winner, directory / search.BEST_CONFIG_FILENAME)

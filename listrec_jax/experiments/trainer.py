@@ -23,7 +23,7 @@ from listrec_jax.experiments.members import MemberFits, MemberTrainer, TrainStat
 from listrec_jax.experiments.updating import Update
 from listrec_jax.models.blend import build_stored_model
 from listrec_jax.reporting.tensorboard import EventLog
-from listrec_jax.storage import files, run_directory
+from listrec_jax.storage import files, mirror, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.checkpoints import Checkpoint
 from listrec_jax.storage.files import JsonObject
@@ -198,6 +198,7 @@ class Trainer:
         metadata = _describe_progress(train_state) | {"member": label, "metrics": metrics}
         metadata["finished"] = {key: _describe_progress(state) for key, state in finished}
         self.directory.save_round_checkpoint(Checkpoint(tree, metadata))
+        mirror.upload_changes()
 
     def load_progress(self) -> _Progress:
         checkpoint = self.directory.load_round_checkpoint(self.config.model.to_dict())

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from ml_collections import ConfigDict
 
 from listrec_jax._internal import csr
+from listrec_jax._internal.buckets import Location
 from listrec_jax.config.blends import get_blend_config
 from listrec_jax.data import splits
 from listrec_jax.data.dataset import Dataset
@@ -23,14 +24,14 @@ from listrec_jax.experiments.unseen_pairs import MatchedRun
 from listrec_jax.models import abilities, blend, registry, warm_start
 from listrec_jax.models.base import Model
 from listrec_jax.models.calibration import NO_OFFSETS
-from listrec_jax.storage import atomic
+from listrec_jax.storage import atomic, mirror
 from listrec_jax.storage.finished_run import FinishedRun, RunRecord, save_record
 from listrec_jax.storage.live_directory import SourceRun
 from listrec_jax.storage.log.erasures import Erasures
 from listrec_jax.storage.log.reconciliation import Tables, reconcile_tables
-from listrec_jax.storage.log_store import LogStore
 from listrec_jax.storage.run_directory import RunDirectory
 from listrec_jax.storage.scrubbing import scrub_run
+from listrec_jax.storage.sqlite_log import SqliteLog
 from listrec_jax.training.loop import TrainState
 
 
@@ -43,9 +44,9 @@ class StageStart(NamedTuple):
     retrain_reason: str | None = None  # Why the run of `train.init_from` does not supply the state.
 
 
-def copy_parent_run(init_from: Path, directory: RunDirectory, task: Task) -> None:
+def copy_parent_run(init_from: Location, directory: RunDirectory, task: Task) -> None:
     """Copies the run to start from, and its log, into `directory`, so that resuming needs only that."""
-    if init_from.resolve() == directory.path.resolve():
+    if init_from.resolve() == mirror.get_location(directory.path).resolve():
         raise ListrecError(f"train.init_from and workdir are both {init_from}; choose a new workdir")
     try:
         source = SourceRun.load(init_from)
@@ -62,12 +63,12 @@ def copy_parent_run(init_from: Path, directory: RunDirectory, task: Task) -> Non
             shutil.copyfile(path, target)
         copy.write_header(parent.directory.read_header())
         save_record(copy, RunRecord(parent.record.lineage, parent.record.table_rows))
-    LogStore(directory.path).append_entries(source.entries)
+    SqliteLog(directory.path).append_entries(source.entries)
 
 
 def record_tables(directory: RunDirectory, dataset: Dataset) -> None:
     """Appends to the log of an update what its tables change. Repeating it adds nothing."""
-    log = LogStore(directory.path)
+    log = SqliteLog(directory.path)
     log.create_if_missing()
     tables = Tables.from_dataset(dataset)
     entries = log.read_entries()
@@ -90,7 +91,7 @@ class Update:
     @classmethod
     def load(cls, config: ConfigDict, dataset: Dataset, directory: RunDirectory) -> Self:
         """Returns the update of the run in `directory`, which `record_tables` has prepared."""
-        entries = LogStore(directory.path).read_entries()
+        entries = SqliteLog(directory.path).read_entries()
         dataset = restrict_dataset(dataset, entries)
         if not dataset.catalog.recommendable.any():
             kind = dataset.catalog.task.target

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from listrec_jax._internal.buckets import BucketPath
 from listrec_jax.evaluation.metric_registry import get_base_name, is_lower_better
 from listrec_jax.evaluation.significance import CONFIDENCE_LEVEL, estimate_mean
 from listrec_jax.reporting import statistics, tables
@@ -37,7 +38,7 @@ class Comparison:
     split: str
     caption: str
     slices_caption: str
-    workdir: Path
+    workdir: Path | BucketPath
     folds: pd.DataFrame | None = None  # By model and fold, 0 for the latest: each shown metric's mean.
 
     def list_tables(self) -> Iterator[CaptionedTable]:
@@ -167,8 +168,8 @@ def add_fold_table(comparison: Comparison, earlier_folds: list[Comparison]) -> C
     return dataclasses.replace(comparison, folds=folds)
 
 
-def write_comparison_tables(comparison: Comparison) -> None:
-    directory, table, skipped = comparison.workdir, comparison.table, comparison.skipped
+def write_comparison_tables(comparison: Comparison, directory: Path) -> None:
+    table, skipped = comparison.table, comparison.skipped
     files.write_text(directory / "results.md", comparison.markdown)
     files.write_text(directory / "results.tex", comparison.latex)
     if skipped:

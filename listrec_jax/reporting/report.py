@@ -84,9 +84,13 @@ def write_run_report(directory: Path, config: ConfigDict, dataset: Dataset, arti
 
 @matplotlib.rc_context(figures.STYLE)
 def write_comparison_report(
-    comparison: Comparison, results: Sequence[RunResult], dataset: Dataset, config: ConfigDict
+    directory: Path,
+    comparison: Comparison,
+    results: Sequence[RunResult],
+    dataset: Dataset,
+    config: ConfigDict,
 ) -> None:
-    """Writes the report of `comparison`, whose runs are `results`, in its directory."""
+    """Writes the report of `comparison`, whose runs are `results`, in `directory`."""
     sections = [Section(*table) for table in comparison.list_tables()]
     if figure := figures.plot_accuracy_by_time(comparison.table, comparison.tested_metric):
         sections.insert(
@@ -105,7 +109,7 @@ def write_comparison_report(
         )
     sections += _build_similarity_sections(comparison.per_user, min(config.eval.ks))
     facts = _list_facts(config, dataset, comparison.split)
-    _write_report(comparison.workdir, comparison.verdict, facts, [*sections, _build_data_section(dataset)])
+    _write_report(directory, comparison.verdict, facts, [*sections, _build_data_section(dataset)])
 
 
 def _describe_run(metrics: JsonObject, task: Task) -> Verdict:

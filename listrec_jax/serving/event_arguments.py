@@ -50,9 +50,14 @@ def parse_events(snapshot: Snapshot, erasures: Erasures, events: EventsLike) -> 
     rows = zip(_parse_ids(table, "user_id"), _parse_targets(table), _parse_times(table, now), strict=True)
     for row, (user_id, (target, relation), order) in enumerate(rows):
         user_id = request_ids.get_stored_id(catalog.users, user_id)
-        time_ns = max(now, erasures.get_time(Marker.ERASED, user_id) + 1) + row
-        event = Event(time_ns if order is None else min(order, time_ns - 1), time_ns, relation)
         previous = latest.get((user_id, target)) or snapshot.events.get(user_id, {}).get(target)
+        # Another machine's clock may be ahead of this one.
+        time_ns = max(
+            now + row,
+            erasures.get_time(Marker.ERASED, user_id) + 1 + row,
+            previous.time_ns + 1 if previous else 0,
+        )
+        event = Event(time_ns if order is None else min(order, time_ns - 1), time_ns, relation)
         if (
             previous is None
             or is_superseded(target, previous, snapshot.version)

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,10 @@ from listrec_jax.storage import scrubbing
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.log.entries import RESTRICTING_JSON, Entry, LogState, ModelVersion, Source
 from listrec_jax.storage.log.erasures import Erasures, Marker, SplitEntries
-from listrec_jax.storage.log_store import Cursor, LogStore
+from listrec_jax.storage.log_store import Cursor, LogError, LogStore
+
+MAX_AGE_SECONDS = 0.6  # With the read itself, an entry in a remote store then applies within a second.
+LOCK_TIMEOUT_SECONDS = 3
 
 
 class Trial(NamedTuple):
@@ -37,6 +41,7 @@ class LogFollower:
         self.erasures = Erasures()
         self.snapshot = self._unedited_snapshot = Snapshot.from_artifact(trained, self.version)
         self.lock = threading.RLock()
+        self._retry_time: float | None = None  # Set while the store cannot be read.
         entries, self._cursor = store.read_new_entries(Cursor())
         self.apply_entries([*known, *entries])
 
@@ -48,17 +53,53 @@ class LogFollower:
 
     @property
     def is_current(self) -> bool:
-        """Whether `snapshot` certainly reflects every stored entry."""
-        return self.store.is_unchanged(self._cursor)
+        """Whether `refresh_snapshot` would return at once."""
+        return self.store.is_unchanged(self._cursor, MAX_AGE_SECONDS)
 
-    def refresh_snapshot(self) -> Snapshot:
+    @property
+    def staleness(self) -> float | None:
+        """While the store cannot be read, the seconds since it last could."""
+        return None if self._retry_time is None else time.monotonic() - self._cursor.read_time
+
+    def read_snapshot(self) -> Snapshot:
         """Returns the snapshot with every entry that was stored before the call."""
-        if not self.is_current:
+        if not self.store.is_unchanged(self._cursor, max_age=0):
             with self.lock:
                 entries, cursor = self.store.read_new_entries(self._cursor)
                 self.apply_entries(entries)
-                self._cursor = cursor
+                self._cursor, self._retry_time = cursor, None
         return self.snapshot
+
+    def refresh_snapshot(self, max_age: float = MAX_AGE_SECONDS) -> Snapshot:
+        """Like `read_snapshot`, but a remote store is read only every `max_age` seconds, and may be down."""
+        if self.store.is_unchanged(self._cursor, max_age):
+            return self.snapshot
+        now, retry_time = time.monotonic(), self._retry_time
+        if not self.store.max_staleness:
+            return self.read_snapshot()
+        is_expired = now - self._cursor.read_time > self.store.max_staleness
+        if not is_expired and retry_time is not None and now < retry_time:
+            return self.snapshot
+        try:
+            return self._read_unless_blocked(max_age, LOCK_TIMEOUT_SECONDS if retry_time is None else 0)
+        except LogError as error:
+            self._retry_time = time.monotonic() + max_age
+            if is_expired:
+                raise
+            if retry_time is None:
+                logger.error(
+                    "%s; answering from the last state for up to %d s", error, self.store.max_staleness
+                )
+            return self.snapshot
+
+    def _read_unless_blocked(self, max_age: float, timeout: float) -> Snapshot:
+        """A store that hangs then stops only one thread."""
+        if not self.lock.acquire(timeout=timeout):
+            raise LogError("another thread is still waiting for the store of the edits")
+        try:
+            return self.snapshot if self.store.is_unchanged(self._cursor, max_age) else self.read_snapshot()
+        finally:
+            self.lock.release()
 
     def try_entries(self, entries: Sequence[Entry]) -> Trial:
         """Computes the effect of `entries`, while requests go on."""

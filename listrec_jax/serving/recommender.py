@@ -11,19 +11,19 @@ from typing import Any
 
 import pandas as pd
 
+from listrec_jax._internal.buckets import BucketPath, to_location
 from listrec_jax._internal.logs import logger
-from listrec_jax._internal.paths import to_local_path
 from listrec_jax.errors import UnsupportedError
 from listrec_jax.models.blend import split_members
 from listrec_jax.serving import edit_arguments, event_arguments
 from listrec_jax.serving.edit_arguments import FieldValues
 from listrec_jax.serving.event_arguments import EventsLike
-from listrec_jax.serving.log_follower import LogFollower, Trial
+from listrec_jax.serving.log_follower import MAX_AGE_SECONDS, LogFollower, Trial
 from listrec_jax.serving.predictions import PairsLike
 from listrec_jax.serving.queries import Queries
 from listrec_jax.serving.request import ById, Id, Ids, Request
 from listrec_jax.serving.snapshot import Snapshot
-from listrec_jax.storage import live_directory, run_directory
+from listrec_jax.storage import live_directory, log_access, run_directory
 from listrec_jax.storage.artifact import ModelArtifact
 from listrec_jax.storage.live_directory import LiveDirectory
 from listrec_jax.storage.log.entries import Entry, Field, Source, Subject
@@ -46,9 +46,11 @@ class Recommender(Queries):
 
     _warm_snapshot: Snapshot | None = None
 
-    def __init__(self, artifact: ModelArtifact, workdir: Path, version: int | None = None) -> None:
+    def __init__(
+        self, artifact: ModelArtifact, workdir: Path | BucketPath, version: int | None = None
+    ) -> None:
         self.workdir = workdir
-        self._follower = LogFollower(artifact, version or 0, LogStore(workdir.absolute()))
+        self._follower = LogFollower(artifact, version or 0, live_directory.open_log(workdir))
         self._create_locks()
 
     def __repr__(self) -> str:
@@ -128,7 +130,7 @@ class Recommender(Queries):
             contents, titles, descriptions, owners, recommendable, attributes
         )
         with self._edit_lock:
-            edits = edit_arguments.parse_list_edits(self._get_snapshot(), arguments)
+            edits = edit_arguments.parse_list_edits(self._read_snapshot(persist), arguments)
             trial = self._try_edits(
                 {Subject("list", key): values for key, values in edits.values.items()}, persist
             )
@@ -157,7 +159,7 @@ class Recommender(Queries):
             persist: Whether to store the edit. If False, it applies to this object only.
         """
         with self._edit_lock:
-            catalog = self._get_snapshot().catalog
+            catalog = self._read_snapshot(persist).catalog
             subjects = edit_arguments.parse_subjects(catalog, lists, items, "withdraw")
             edit_arguments.check_unknown_subjects(catalog, subjects, "withdraw")
             self._commit_trial(
@@ -167,7 +169,7 @@ class Recommender(Queries):
     def restore(self, lists: Ids | None = None, *, items: Ids | None = None) -> None:
         """Undoes the withdrawal or deletion of `lists` and `items`, stored or not. A private one stays so."""
         with self._edit_lock:
-            catalog, state = self._get_snapshot().catalog, self._follower.state
+            catalog, state = self._read_snapshot().catalog, self._follower.state
             subjects = edit_arguments.parse_subjects(catalog, lists, items, "restore")
             edit_arguments.check_unknown_subjects(
                 catalog, [key for key in subjects if key not in state], "restore"
@@ -185,8 +187,10 @@ class Recommender(Queries):
                 are follow, unfollow, consume, unconsume and dislike.
         """
         with self._edit_lock:
-            entries = event_arguments.parse_events(self._get_snapshot(), self._follower.erasures, events)
+            entries = event_arguments.parse_events(self._read_snapshot(), self._follower.erasures, events)
             self._open_log().append_entries(entries)
+            with self._follower.lock:  # A remote store would not be read again before the next request.
+                self._follower.apply_entries(entries)
 
     def erase_users(self, users: Ids) -> None:
         """Makes `users` unknown in every model of the directory, and removes their events and lists' edits.
@@ -195,29 +199,34 @@ class Recommender(Queries):
         the files of the models.
         """
         with self._edit_lock:
-            snapshot, follower = self._get_snapshot(), self._follower
+            snapshot, follower = self._read_snapshot(), self._follower
             user_ids = event_arguments.parse_erased_users(snapshot, users)
             with follower.lock:
                 owned_ids = event_arguments.find_owned_lists(snapshot, follower.state, user_ids)
             markers = event_arguments.make_erasure_markers(snapshot, user_ids, owned_ids)
             self._open_log().erase_entries(markers, user_ids)
-            self._get_snapshot()
+            self._read_snapshot()
 
     def reload(self) -> bool:
         """Switches to the current model of a live directory, and returns whether that is another one.
 
         Requests go on while it loads. If the model cannot be loaded, it raises and keeps the present one.
         """
-        live = LiveDirectory(self._follower.store.directory)
+        live = LiveDirectory((store := self._follower.store).directory)
         if self.version is None or self.version == live.read_current_version():
             return False
+        store.check_exists()
         version, artifact = live.load_current_model()
-        live.log.check_exists()
-        follower = LogFollower(artifact, version, live.log)
+        follower = LogFollower(artifact, version, store)
         with self._edit_lock:
             follower.apply_entries(self._follower.list_retained_entries())
             self._follower = follower
         return True
+
+    @property
+    def staleness(self) -> float | None:
+        """While a database or a bucket with the edits cannot be read, the seconds since it last could."""
+        return self._follower.staleness
 
     @property
     def is_warm(self) -> bool:
@@ -229,7 +238,7 @@ class Recommender(Queries):
 
         It may start JAX, so call it after any fork. It raises if the edits cannot be read.
         """
-        if (snapshot := self._get_snapshot()) is self._warm_snapshot:
+        if (snapshot := self._follower.refresh_snapshot(MAX_AGE_SECONDS / 3)) is self._warm_snapshot:
             return
         catalog, task = snapshot.catalog, snapshot.catalog.task
         requests: list[dict[str, Any]] = [
@@ -249,6 +258,10 @@ class Recommender(Queries):
 
     def _get_snapshot(self) -> Snapshot:
         return self._follower.refresh_snapshot()
+
+    def _read_snapshot(self, is_exact: bool = True) -> Snapshot:
+        """A write depends on the state, and so must have seen every acknowledged one."""
+        return self._follower.read_snapshot() if is_exact else self._get_snapshot()
 
     def _try_edits(self, values_by_subject: Mapping[Subject, FieldValues], persist: bool) -> Trial:
         state, source = self._follower.state, Source.EDIT if persist else Source.LOCAL_EDIT
@@ -271,7 +284,7 @@ class Recommender(Queries):
         directory = self._follower.store.directory
         if self.version is None and not (directory / run_directory.HEADER_FILENAME).exists():
             raise LogError(f"cannot store the edit: {directory} is not a run directory{hint}")
-        return live_directory.open_log(directory)
+        return self._follower.store
 
     def _create_locks(self) -> None:
         self._edit_lock = threading.Lock()  # Requests do not take it.
@@ -279,19 +292,25 @@ class Recommender(Queries):
         _instances.add(self)
 
 
-def load(workdir: str | os.PathLike[str]) -> Recommender:
+def load(workdir: str | os.PathLike[str], *, store: str | None = None) -> Recommender:
     """Opens the finished run in `workdir`, or the current model of a live directory, with its stored edits.
 
     It needs no other file, and executes no code from the directory.
+
+    Args:
+        workdir: a local directory, or an `s3://` or `gs://` URL.
+        store: the `postgresql://` URL of the log, if it is in a database. The default is `LISTREC_STORE`.
     """
-    path = to_local_path(workdir, "workdir")
+    path = to_location(workdir, "workdir")
     live_directory.check_not_published_copy(path)
     live = LiveDirectory(path)
     version, artifact = (
         live.load_current_model() if live.exists() else (None, run_directory.load_finished_artifact(path))
     )
-    live_directory.open_log(path)
-    return Recommender(artifact, path, version)
+    with log_access.use_store(store):
+        recommender = Recommender(artifact, path, version)
+        log_access.check_store_is_used(recommender._follower.store, reads_environment=version is not None)
+    return recommender
 
 
 def predict(workdir: str | os.PathLike[str], pairs: PairsLike) -> pd.DataFrame:

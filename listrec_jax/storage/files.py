@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from listrec_jax._internal.buckets import Location
 from listrec_jax.errors import make_unknown_name_error
 from listrec_jax.storage.atomic import write_atomically
 
@@ -24,7 +25,7 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> JsonObject:
+def read_json(path: Location) -> JsonObject:
     return json.loads(path.read_bytes())
 
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from listrec_jax._internal.buckets import Location
 from listrec_jax.data.dataset import Catalog, TableRows
 from listrec_jax.data.features import Attributes
 from listrec_jax.storage import atomic, checkpoints
@@ -17,7 +17,7 @@ from listrec_jax.storage.lineage import Lineage
 from listrec_jax.storage.log.entries import ModelVersion
 from listrec_jax.storage.log.reconciliation import Tables
 from listrec_jax.storage.migrations.table_rows import infer_table_rows
-from listrec_jax.storage.run_directory import RunDirectory, load_finished_artifact
+from listrec_jax.storage.run_directory import RunDirectory, check_finished, report_location
 
 RECORD_METRICS_KEY = "init_from"  # A run whose metrics have this key has stored a record.
 
@@ -69,9 +69,12 @@ class FinishedRun:
     record: RunRecord
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        """Verifies and returns the run in the run directory `path`."""
-        return cls.from_artifact(RunDirectory(path), load_finished_artifact(path))
+    def load(cls, location: Location) -> Self:
+        """Verifies and returns the run in the run directory `location`."""
+        check_finished(location)
+        directory = RunDirectory.open(location)
+        with report_location(directory.path, location):
+            return cls.from_artifact(directory, directory.load_artifact())
 
     @classmethod
     def from_artifact(cls, directory: RunDirectory, artifact: ModelArtifact) -> Self:

@@ -1,203 +1,91 @@
-"""The log as a SQLite file in a run or a live directory.
+"""What every store of the log does. `log_access` opens the one that a directory has."""
 
-A connection lasts for one operation, so none crosses a fork or a pickle. The database uses a rollback
-journal, which, unlike a write-ahead log, can be read on a read-only file system.
-"""
-
-import contextlib
+import abc
 import dataclasses
-import functools
-import os
-import sqlite3
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 
-import filelock
 import sqlalchemy as sa
 
+from listrec_jax._internal.buckets import Location
 from listrec_jax.errors import ListrecError
-from listrec_jax.storage.atomic import write_atomically
 from listrec_jax.storage.log import schema
 from listrec_jax.storage.log.entries import Entry
 from listrec_jax.storage.log.erasures import Erasures
-from listrec_jax.storage.migrations import format_2_edits
 
-LOG_FILENAME = "edits.sqlite"
-_SCHEMA_VERSION = 2
-_BUSY_TIMEOUT_SECONDS = 30
-# Two writes within this time can leave the same timestamps. Some file systems store only whole seconds.
-_FINE_RESOLUTION_SECONDS, _COARSE_RESOLUTION_SECONDS = 0.05, 2
-
-# SQLite tracks its file locks in process memory, which a fork must not copy while a connection is open.
-_connection_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_connection_lock.acquire,
-        after_in_parent=_connection_lock.release,
-        after_in_child=_connection_lock.release,
-    )
+type Operation = Callable[[sa.Connection], object]
+"""The statements of one transaction. Repeating them must be harmless."""
 
 
 class LogError(ListrecError):
     """The log cannot be read or written."""
 
 
-class _FileSignature(NamedTuple):
-    inode: int
-    size: int
-    modification_time_ns: int
-    change_time_ns: int
-
-
 class Cursor(NamedTuple):
-    """How far a reader has read, and how the file looked then."""
+    """How far a reader has read, and when."""
 
     position: schema.Position = schema.Position()
-    signature: _FileSignature | None = None
-    first_seen_time: float = 0.0  # Of `signature`, on the monotonic clock.
-    is_trusted: bool = False  # Whether any later write must change `signature`.
+    read_time: float = float("-inf")  # When the read began, on the monotonic clock.
+    signature: object = None  # How the file looked then.
+    first_seen_time: float = 0.0  # Of `signature`.
 
 
-@dataclasses.dataclass(frozen=True)
-class LogStore:
-    directory: Path
+@dataclasses.dataclass(eq=False)
+class LogStore(abc.ABC):
+    directory: Location  # The run or the live directory.
+    is_required: bool = (
+        False  # Whether a missing log is an error, since restricted lists would be served again.
+    )
 
-    @functools.cached_property
-    def path(self) -> Path:
-        return self.directory.absolute() / LOG_FILENAME
+    # For how many seconds a reader may go on with the entries that it has, while the store cannot be read.
+    max_staleness: ClassVar[float] = 0
 
-    def create_if_missing(self) -> None:
-        """Creates the file atomically, so that an empty one always means damage."""
-        if self.path.exists():
-            return
-        with self._report_errors("store"), filelock.FileLock(self.directory / f".{LOG_FILENAME}.lock"):
-            if not self.path.exists():
-                with write_atomically(self.path) as temporary:
-                    temporary.touch()  # SQLite would choose its own mode, whatever the umask allows.
-                    with _open_transaction(temporary, is_writer=True) as connection:
-                        _create_tables(connection)
-
+    @abc.abstractmethod
     def check_exists(self) -> None:
-        """Raises `LogError` if the file is missing, since restricted lists would be served again."""
-        if not self.path.exists():
-            raise LogError(f"{self.path} is missing; restore it from a backup, or start from a new directory")
+        """Raises `LogError` if the log is missing."""
 
-    def is_unchanged(self, cursor: Cursor) -> bool:
-        """Returns True if there is certainly no entry after `cursor`. It costs one `stat` call."""
-        try:
-            signature = self._get_signature()
-        except OSError:
-            return False  # Reading reports the error.
-        return signature is None or (cursor.is_trusted and signature == cursor.signature)
+    @abc.abstractmethod
+    def is_unchanged(self, cursor: Cursor, max_age: float) -> bool:
+        """Returns True, without waiting, if no entry after `cursor` is older than `max_age` seconds."""
 
-    def read_entries(self) -> list[Entry]:
-        """Returns all entries, or none if there is no file."""
-        return self.read_new_entries(Cursor())[0]
-
+    @abc.abstractmethod
     def read_new_entries(self, cursor: Cursor) -> tuple[list[Entry], Cursor]:
         """Returns the entries after `cursor`, possibly with earlier ones, and the cursor after them."""
-        with self._report_errors("read"):
-            now, signature = time.monotonic(), self._get_signature()
-            if signature is None:
-                return [], cursor
-            with _open_transaction(self.path) as connection:
-                if _read_schema_version(connection) == _SCHEMA_VERSION:
-                    entries, position = schema.select_entries(connection, cursor.position)
-                else:
-                    entries, position = (
-                        format_2_edits.read_entries(connection, self.directory),
-                        schema.Position(),
-                    )
-        first_seen_time = cursor.first_seen_time if signature == cursor.signature else now
-        resolution = (
-            _FINE_RESOLUTION_SECONDS if signature.change_time_ns % 10**9 else _COARSE_RESOLUTION_SECONDS
-        )
-        return entries, Cursor(position, signature, first_seen_time, now - first_seen_time > resolution)
+
+    @abc.abstractmethod
+    def run_transaction(self, operation: Operation, *, removes_text: bool = False) -> None:
+        """Commits `operation` durably, or raises `LogError`."""
+
+    def read_entries(self) -> list[Entry]:
+        return self.read_new_entries(Cursor())[0]
 
     def append_entries(self, entries: Sequence[Entry]) -> None:
-        """Stores all of `entries` or none, durably. An entry that the log has is not repeated."""
+        """Stores all of `entries` or none. An entry that the log has is not repeated."""
         if entries:
-            with self._open_writer() as connection:
-                schema.insert_entries(connection, entries)
+            self.run_transaction(lambda connection: schema.insert_entries(connection, entries))
 
     def remove_entries(self, entries: Sequence[Entry]) -> None:
         if entries:
-            with self._open_writer() as connection:
-                schema.delete_entries(connection, entries)
-            self._rewrite_file()
+            self.run_transaction(
+                lambda connection: schema.delete_entries(connection, entries), removes_text=True
+            )
 
     def erase_entries(self, markers: Sequence[Entry], user_ids: Sequence[str]) -> None:
         """Stores `markers` and, in the same transaction, removes the entries that they make void."""
-        with self._open_writer() as connection:
+
+        def erase_rows(connection: sa.Connection) -> None:
             schema.insert_entries(connection, markers)
             entries = schema.select_erasable_entries(connection, user_ids)
             schema.delete_entries(connection, filter(Erasures(entries).is_void, entries))
-        self._rewrite_file()
 
-    def _rewrite_file(self) -> None:
-        """Even with `secure_delete`, a page can keep an old copy of a row that has moved."""
-        with self._report_errors("store"), _connection_lock, _get_engine(self.path).connect() as connection:
-            connection.exec_driver_sql("VACUUM")
-
-    @contextlib.contextmanager
-    def _open_writer(self) -> Iterator[sa.Connection]:
-        self.create_if_missing()
-        with self._report_errors("store"), _open_transaction(self.path, is_writer=True) as connection:
-            if _read_schema_version(connection) < _SCHEMA_VERSION:
-                entries = format_2_edits.read_entries(connection, self.directory)
-                format_2_edits.drop_tables(connection)
-                _create_tables(connection)
-                schema.insert_entries(connection, entries)
-            yield connection
-
-    def _get_signature(self) -> _FileSignature | None:
-        try:
-            status = self.path.stat()
-        except FileNotFoundError:
-            return None
-        return _FileSignature(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-    @contextlib.contextmanager
-    def _report_errors(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (sa.exc.SQLAlchemyError, schema.DamagedLogError, OSError, UnicodeDecodeError) as error:
-            cause = getattr(error, "orig", error)  # SQLAlchemy's own message quotes the users' values.
-            raise LogError(f"cannot {action} the edits in {self.path}: {cause}") from error
+        self.run_transaction(erase_rows, removes_text=True)
 
 
-@functools.lru_cache(maxsize=16)  # An engine caches its compiled statements.
-def _get_engine(path: Path) -> sa.Engine:
-    def connect_file() -> sqlite3.Connection:
-        """A write-protected file is opened read-only, and a missing one is not created."""
-        uri = f"{path.as_uri()}?mode=rw"
-        return sqlite3.connect(uri, uri=True, timeout=_BUSY_TIMEOUT_SECONDS, isolation_level=None)
+class RemoteLogStore(LogStore):
+    """A store that is asked over the network, and so not on every request."""
 
-    return sa.create_engine("sqlite://", creator=connect_file, poolclass=sa.NullPool, hide_parameters=True)
+    max_staleness = 300
 
-
-@contextlib.contextmanager
-def _open_transaction(path: Path, *, is_writer: bool = False) -> Iterator[sa.Connection]:
-    with _connection_lock, _get_engine(path).begin() as connection:
-        if is_writer:
-            connection.exec_driver_sql("PRAGMA synchronous = EXTRA")  # Also flushes the journal's removal.
-            connection.exec_driver_sql("PRAGMA secure_delete = ON")
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if is_writer else "BEGIN")
-        yield connection
-
-
-def _create_tables(connection: sa.Connection) -> None:
-    schema.create_tables(connection)
-    connection.exec_driver_sql(f"PRAGMA user_version = {_SCHEMA_VERSION}")
-
-
-def _read_schema_version(connection: sa.Connection) -> int:
-    version = connection.exec_driver_sql("PRAGMA user_version").scalar_one()
-    if not version:
-        raise schema.DamagedLogError("the file is damaged: it has no schema version")
-    if version > _SCHEMA_VERSION:
-        raise schema.DamagedLogError(f"the schema version is {version}; upgrade listrec-jax")
-    return version
+    def is_unchanged(self, cursor: Cursor, max_age: float) -> bool:
+        return time.monotonic() - cursor.read_time < max_age

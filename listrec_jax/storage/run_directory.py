@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
-import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import filelock
 
+from listrec_jax._internal.buckets import Location
 from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.errors import ListrecError
 from listrec_jax.models.blend import list_model_classes
@@ -41,6 +45,18 @@ class RunHeader:
 class RunDirectory:
     path: Path
 
+    @classmethod
+    def open(cls, location: Location, prefixes: tuple[str, ...] = ("",)) -> Self:
+        """For a bucket, it copies the files with `prefixes`. The copy lasts as long as the result."""
+        if isinstance(location, Path):
+            return cls(location)
+        read_header(location)
+        directory = cls(Path(tempfile.mkdtemp(prefix="listrec-")))
+        weakref.finalize(directory, shutil.rmtree, directory.path, ignore_errors=True)
+        objects = {key: info for key, info in location.list_objects().items() if key.startswith(prefixes)}
+        location.download_objects(objects, directory.path)
+        return directory
+
     @property
     def checkpoint_directory(self) -> Path:
         return self.path / "checkpoints"
@@ -59,20 +75,7 @@ class RunDirectory:
         return RunDirectory(self.checkpoint_directory / "parent")
 
     def read_header(self) -> RunHeader:
-        path = self.path / HEADER_FILENAME
-        if not path.is_file():
-            raise ListrecError(f"{self.path} is not a run directory: it has no {HEADER_FILENAME}")
-        try:
-            fields = files.read_json(path)
-            if fields["format"] <= FORMAT_VERSION:
-                export = ExportTimes(**fields.pop("export", {}))
-                return RunHeader(dict(fields.pop("data")), fields.pop("finished"), export=export, **fields)
-        except (ValueError, KeyError, TypeError) as error:
-            raise ListrecError(f"{path} is damaged: {error!r}") from error
-        raise ListrecError(
-            f"{self.path} has run format {fields['format']}, "
-            f"but this version reads up to {FORMAT_VERSION}; upgrade listrec-jax"
-        )
+        return read_header(self.path)
 
     def write_header(self, header: RunHeader) -> None:
         files.write_json(self.path / HEADER_FILENAME, dataclasses.asdict(header))
@@ -144,14 +147,45 @@ class RunDirectory:
         return sorted(directories, key=lambda path: int(path.name))
 
 
-def load_finished_artifact(path: str | os.PathLike[str]) -> ModelArtifact:
-    """Returns the artifact of the run in `path`. Raises `ListrecError` if the run has not finished."""
-    run_directory = RunDirectory(Path(path))
-    if not run_directory.read_header().finished:
-        raise ListrecError(
-            f"the run in {run_directory.path} has not finished; repeat its train command to resume it"
-        )
-    return run_directory.load_artifact()
+def read_header(location: Location) -> RunHeader:
+    path = location / HEADER_FILENAME
+    if not path.is_file():
+        raise ListrecError(f"{location} is not a run directory: it has no {HEADER_FILENAME}")
+    try:
+        fields = files.read_json(path)
+        if fields["format"] <= FORMAT_VERSION:
+            export = ExportTimes(**fields.pop("export", {}))
+            return RunHeader(dict(fields.pop("data")), fields.pop("finished"), export=export, **fields)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ListrecError(f"{path} is damaged: {error!r}") from error
+    raise ListrecError(
+        f"{location} has run format {fields['format']}, "
+        f"but this version reads up to {FORMAT_VERSION}; upgrade listrec-jax"
+    )
+
+
+def check_finished(location: Location) -> None:
+    if not read_header(location).finished:
+        raise ListrecError(f"the run in {location} has not finished; repeat its train command to resume it")
+
+
+def load_finished_artifact(location: Location) -> ModelArtifact:
+    """Returns the artifact of the run at `location`. Raises `ListrecError` if the run has not finished."""
+    check_finished(location)
+    directory = RunDirectory.open(location, (HEADER_FILENAME, "checkpoints/final/"))
+    with report_location(directory.path, location):
+        return directory.load_artifact()
+
+
+@contextlib.contextmanager
+def report_location(copy: Path, location: Location) -> Iterator[None]:
+    """Makes the errors in the block name `location`, and not its temporary `copy`."""
+    try:
+        yield
+    except ListrecError as error:
+        if copy == location:
+            raise
+        raise ListrecError(str(error).replace(str(copy), str(location))) from error
 
 
 @contextlib.contextmanager

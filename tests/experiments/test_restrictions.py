@@ -10,7 +10,7 @@ import support
 
 import listrec_jax as listrec
 from listrec_jax.storage.log import schema
-from listrec_jax.storage.log_store import LogStore
+from listrec_jax.storage.sqlite_log import SqliteLog
 
 CONTENTS = {"a": "1234", "b": "2345", "c": "1345", "secret": "1789"}
 LISTS = pd.DataFrame({"list_id": list(CONTENTS), "title": ["A", "B", "C", "Secret"], "owner_id": "ann"})
@@ -258,7 +258,7 @@ def test_log_is_compacted_once_the_retained_versions_reflect_it(site):
         run.add_lists(titles={"a": title})
     for _ in range(3):
         site.run_night(PRIVATE_LISTS.assign(title="Edited"))
-    assert [entry[:2] for entry in LogStore(site.live).read_entries()] == [
+    assert [entry[:2] for entry in SqliteLog(site.live).read_entries()] == [
         (("list", "secret"), "recommendable")
     ]
     assert b"Old text" not in (site.live / "edits.sqlite").read_bytes()

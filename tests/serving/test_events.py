@@ -11,7 +11,7 @@ from tiny_runs import publish_run, roll_back
 
 import listrec_jax as listrec
 from listrec_jax import ListrecError
-from listrec_jax.storage.log_store import LogStore
+from listrec_jax.storage.sqlite_log import SqliteLog
 
 
 def make_event(kind, user_id="ann", **fields):
@@ -62,9 +62,9 @@ def test_events_change_a_trained_history_in_every_copy(run):
 def test_repeated_batch_stores_nothing(run):
     batch = [make_event("follow", list_id="a"), make_event("consume", item_id=5, timestamp="2026-01-01")]
     run.record_events(batch)
-    entries = LogStore(run.workdir).read_entries()
+    entries = SqliteLog(run.workdir).read_entries()
     run.record_events(batch)
-    assert len(entries) == 2 and LogStore(run.workdir).read_entries() == entries
+    assert len(entries) == 2 and SqliteLog(run.workdir).read_entries() == entries
 
 
 @pytest.mark.parametrize("is_one_batch", [False, True])
@@ -105,7 +105,7 @@ def test_events_last_until_the_tables_are_newer_and_return_with_a_rollback(make_
     assert run.reload() and "a" not in get_page(run)
     for _ in range(3):
         publish_run(make_tiny_run(), tmp_path)
-    assert {entry.subject.kind for entry in LogStore(tmp_path).read_entries()} == {"list"}
+    assert {entry.subject.kind for entry in SqliteLog(tmp_path).read_entries()} == {"list"}
 
 
 def test_events_of_the_item_task_keep_their_order(tmp_path):

@@ -10,7 +10,7 @@ import support
 from tiny_runs import FIRST_IDS, get_served_ids, publish_run, roll_back
 
 import listrec_jax as listrec
-from listrec_jax.storage import log_store, run_directory
+from listrec_jax.storage import run_directory, sqlite_log
 
 pytestmark = pytest.mark.xdist_group("tiny")
 
@@ -121,13 +121,13 @@ def test_edit_is_seen_when_file_timestamps_do_not_change(workdir, monkeypatch):
     run, other = listrec.load(workdir), listrec.load(workdir)
     other.withdraw("a")
     monkeypatch.setattr(
-        log_store.LogStore, "_get_signature", lambda store: log_store._FileSignature(1, 1, 1, 1)
+        sqlite_log.SqliteLog, "_get_signature", lambda store: sqlite_log._FileSignature(1, 1, 1, 1)
     )
-    monkeypatch.setattr(log_store, "_FINE_RESOLUTION_SECONDS", 3600)
+    monkeypatch.setattr(sqlite_log, "_FINE_RESOLUTION_SECONDS", 3600)
     assert run.withdrawn == ["a"]
     other.withdraw("b")
     assert run.withdrawn == ["a", "b"]
-    monkeypatch.setattr(log_store, "_FINE_RESOLUTION_SECONDS", -1)
+    monkeypatch.setattr(sqlite_log, "_FINE_RESOLUTION_SECONDS", -1)
     assert run.withdrawn == ["a", "b"]
     monkeypatch.delattr(sqlite3, "connect")  # From now on, an unchanged file is not opened.
     assert run.withdrawn == ["a", "b"]
@@ -259,7 +259,7 @@ def test_list_that_entered_and_left_the_tables_is_gone_and_its_rows_are_removed(
     for name in ("with_new", "first", "first"):
         publish_run(make_tiny_run(name), live)
     assert get_served_ids(listrec.load(live)) == FIRST_IDS
-    assert {entry.field for entry in log_store.LogStore(live).read_entries()} == {"deleted", "cleared"}
+    assert {entry.field for entry in sqlite_log.SqliteLog(live).read_entries()} == {"deleted", "cleared"}
 
 
 def test_edited_list_keeps_its_restrictions_in_a_model_that_lacks_it(live, make_tiny_run):

@@ -29,6 +29,7 @@ from hypothesis.stateful import (
 import listrec_jax as listrec
 from listrec_jax.experiments import publish
 from listrec_jax.experiments.gate.check import Check
+from listrec_jax.storage.log_store import RemoteLogStore
 
 SUBJECTS = [("list", "a"), ("list", "b"), ("item", "x")]
 CONTENTS = {"a": "xyz", "b": "xz", "c": "xyz"}
@@ -67,12 +68,17 @@ class Run:
 
 class NightlyOperation(RuleBasedStateMachine):
     task = "recommend_lists"
+    bucket = create_database = None  # If set, the live directory or its log is remote.
     exports, runs = Bundle("exports"), Bundle("runs")
 
     def __init__(self):
         super().__init__()
         self.directory, self.steps = Path(tempfile.mkdtemp()), itertools.count()
-        self.live = self.directory / "live"
+        self.live = f"{self.bucket}/{self.directory.name}" if self.bucket else self.directory / "live"
+        self.environment = mock.patch.dict(
+            os.environ, {"LISTREC_STORE": self.create_database()} if self.create_database else {}
+        )
+        self.environment.start()
         self.rows = dict.fromkeys(SUBJECTS, ("one", True))
         self.restrictions = {}  # By subject and cause, the step of a restriction that nothing has lifted.
         self.lift_steps = {}  # Likewise, of the latest statement that may lift one.
@@ -81,6 +87,7 @@ class NightlyOperation(RuleBasedStateMachine):
         self.versions = []  # The exports of the retained versions, the current one last.
 
     def teardown(self):
+        self.environment.stop()
         shutil.rmtree(self.directory)
 
     def make_path(self):
@@ -195,6 +202,7 @@ class NightlyOperation(RuleBasedStateMachine):
         listrec.publish(to=self.live, rollback=True)
         self.versions.pop()
 
+    @precondition(lambda self: not (self.bucket or self.create_database))
     @rule(is_published=st.booleans())
     def move_live_directory(self, is_published):
         target = self.make_path()
@@ -256,6 +264,21 @@ class NightlyOperation(RuleBasedStateMachine):
     [("recommend_lists", 8), ("recommend_items", 2), ("complete_lists", 2), ("predict_ratings", 2)],
 )
 def test_log_keeps_its_promises(task, example_count):
+    run_machine(example_count, task=task)
+
+
+@pytest.mark.xdist_group("servers")
+@pytest.mark.parametrize("backend", ["postgresql", "bucket"])
+def test_remote_log_keeps_its_promises(backend, request, monkeypatch):
+    """The reader asks the store on every request, as it would a second later."""
+    monkeypatch.setattr(RemoteLogStore, "is_unchanged", lambda *_, **__: False)
+    server = request.getfixturevalue(backend)
+    run_machine(
+        4, **{"bucket": server} if backend == "bucket" else {"create_database": server.create_database}
+    )
+
+
+def run_machine(example_count, **attributes):
     settings = hypothesis.settings(
         max_examples=example_count * int(os.environ.get("LISTREC_EXAMPLE_FACTOR", 1)),
         stateful_step_count=30,
@@ -264,4 +287,4 @@ def test_log_keeps_its_promises(task, example_count):
         database=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    run_state_machine_as_test(type("Machine", (NightlyOperation,), {"task": task}), settings=settings)
+    run_state_machine_as_test(type("Machine", (NightlyOperation,), attributes), settings=settings)

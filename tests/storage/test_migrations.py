@@ -12,7 +12,6 @@ from runs.make import get_recommendations
 
 import listrec_jax as listrec
 from listrec_jax import ListrecError
-from listrec_jax.data.tasks import TASKS
 from listrec_jax.experiments import fitting
 from listrec_jax.storage import files, run_directory
 
@@ -170,7 +169,9 @@ def test_format_2_comparison_and_sweep_resume(format_2_directory, format_2_datas
     pd.testing.assert_frame_equal(pd.read_csv(sweep / "trials.csv"), expected[1])
 
 
-@pytest.mark.parametrize("name", ["run", *TASKS])
+@pytest.mark.parametrize(
+    "name", ["run", "recommend_lists", "recommend_items", "complete_lists", "predict_ratings"]
+)
 def test_format_2_edits_apply_before_and_after_the_first_write(format_2_directory, tmp_path, name):
     workdir = shutil.copytree(format_2_directory / "runs-live" / name, tmp_path / name)
     expected = files.read_json(format_2_directory / "runs-live" / "expected.json")

@@ -114,3 +114,15 @@ def test_two_hosts_resume_after_one_is_terminated(tmp_path, start_hosts):
         assert host.returncode == 0, errors
     support.train_run("lire", support.make_small_dataset(), tmp_path / "one", **HOST_CHANGES)
     assert_same_state(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.xdist_group("servers")
+def test_two_hosts_share_only_a_bucket(bucket, start_hosts, tmp_path):
+    for host in start_hosts(bucket):
+        _, errors = host.communicate(timeout=120)
+        assert host.returncode == 0, errors
+    expected = support.train_run("lire", support.make_small_dataset(), tmp_path / "one", **HOST_CHANGES)
+    for actual_leaf, expected_leaf in zip(
+        *(jax.tree.leaves(run.params) for run in (listrec.load(bucket), expected)), strict=True
+    ):
+        np.testing.assert_allclose(actual_leaf, expected_leaf, atol=1e-3)

@@ -57,6 +57,13 @@ def find_tables(
     return paths
 
 
+def may_be_table(key: str, names: Mapping[str, str]) -> bool:
+    """Returns whether `find_tables` could look at the file with the relative path `key`."""
+    entry, *nested_names = map(Path, key.split("/"))
+    table_names = [*TABLE_SPECS, *names.values()]
+    return formats.can_hold_data(entry) and (not nested_names or _match_name(entry, table_names) is not None)
+
+
 def check_no_tables(directory: Path, layout: str) -> None:
     """Raises if a directory that is read in another layout also has a table, which would be ignored."""
     if entries := list_table_entries(directory):

@@ -30,7 +30,7 @@ def read_frame(frame: object, spec: ColumnSpec, source: str) -> Table:
     columns = {}
     for column, index in spec.select_columns(header, source).items():
         try:
-            columns[column] = _convert_column(all_columns[index], column, source)
+            columns[column] = convert_column(all_columns[index], column, source)
         except ListrecError:
             raise
         except (TypeError, ValueError, pa.ArrowException) as error:
@@ -65,7 +65,7 @@ def _broadcast_columns(values_by_column: Sequence[_Column]) -> list[_Column]:
     return [values if pd.api.types.is_list_like(values) else [values] * max(lengths) for values in columns]
 
 
-def _convert_column(values: _Column, column: str, source: str) -> pa.Array | pa.ChunkedArray:
+def convert_column(values: _Column, column: str, source: str) -> pa.Array | pa.ChunkedArray:
     # Arrow would read a Polars series of Python objects as their addresses.
     if isinstance(values, Sequence) or str(getattr(values, "dtype", None)) == "Object":
         values = pd.Series(list(values), dtype=object)

@@ -1,15 +1,19 @@
 """The entry points for reading: `read` recognizes the layout of a path, and `from_frames` takes frames."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from listrec_jax._internal.paths import to_local_path
+from listrec_jax._internal import database_urls
+from listrec_jax._internal.buckets import Location, to_location
 from listrec_jax.data.build import build_dataset
 from listrec_jax.data.dataset import Dataset
 from listrec_jax.data.export_times import ExportTimes
 from listrec_jax.data.readers import (
+    database,
     discovery,
     formats,
     million_playlists,
@@ -21,6 +25,7 @@ from listrec_jax.data.readers.columns import (
     IGNORE_COLUMN,
     OPTIONAL_TABLES,
     TABLE_SPECS,
+    ColumnSpec,
     make_table_specs,
     parse_attribute_names,
 )
@@ -43,10 +48,10 @@ def read(
     attribute_separator: str | None = None,
     escape: str | None = None,
 ) -> Dataset:
-    """Reads a directory of tables, a research layout, or a Stack Exchange dump.
+    """Reads a directory of tables, a database, a research layout, or a Stack Exchange dump.
 
     Args:
-        path: The directory, or the dump's `Posts.xml` or `.7z` file.
+        path: The directory, which may be in a bucket; a SQLAlchemy URL; or the dump's `Posts.xml` or `.7z`.
         names: Maps table and column names to those in the input, as in
             `{"user_lists": "follows", "list_id": "shelf"}`. A key such as `"lists:list_id"` maps a column
             of one table, and the value `"-"` ignores an optional column, `friends` or `impressions`.
@@ -64,27 +69,61 @@ def read(
         user_attributes=user_attributes,
         context=context,
     )
-    path, export = to_local_path(path, "data.path"), ExportTimes.from_current_time()
+    names, export = names or {}, ExportTimes.from_current_time()
+    specs = make_table_specs(names, attribute_names, escape)
+    if not attribute_names["users"]:
+        del specs["users"]
+    if database_urls.is_database_url(path):
+        tables = database.read_tables(database_urls.parse_url(os.fspath(path), "data.path"), names, specs)
+        _check_columns(tables, names)
+        dataset = build_dataset(tables, min_rating, attribute_names, attribute_separator)
+        return dataclasses.replace(dataset, export=dataclasses.replace(export, is_exact=True))
+    with _open_locally(to_location(path, "data.path"), names) as local_path:
+        tables, times_ns = _read_files(local_path, names, specs)
+        dataset = build_dataset(tables, min_rating, attribute_names, attribute_separator)
+        export = export.with_earlier_times(times_ns) if times_ns else export
+        return dataclasses.replace(
+            dataset, is_research_layout=research.is_research_layout(local_path), export=export
+        )
+
+
+def _read_files(
+    path: Path, names: Mapping[str, str], specs: Mapping[str, ColumnSpec]
+) -> tuple[dict[str, Table], dict[str, int]]:
+    """Returns the tables and, unless they are a public data set, when each was written."""
     with convert_read_errors(path):
         if not path.exists():
             raise ListrecError(f"there is no file or directory at {path}")
-        tables = _read_published_layout(path, names or {})
-        if tables is None:
-            if not path.is_dir():
-                raise ListrecError(
-                    f"{path} is one file; give the directory of list_items and the user tables"
-                )
-            specs = make_table_specs(names or {}, attribute_names, escape)
-            if not attribute_names["users"]:
-                del specs["users"]
-            paths = discovery.find_tables(path, names or {}, specs)
-            tables = {name: formats.read_table(file, specs[name]) for name, file in paths.items()}
-            _check_columns(tables, names or {})
-            export = export.with_earlier_times(
-                {name: formats.get_modification_time(file) for name, file in paths.items()}
-            )
-    dataset = build_dataset(tables, min_rating, attribute_names, attribute_separator)
-    return dataclasses.replace(dataset, is_research_layout=research.is_research_layout(path), export=export)
+        if (tables := _read_published_layout(path, names)) is not None:
+            return tables, {}
+        if not path.is_dir():
+            raise ListrecError(f"{path} is one file; give the directory of list_items and the user tables")
+        paths = discovery.find_tables(path, names, specs)
+        tables = {name: formats.read_table(file, specs[name]) for name, file in paths.items()}
+        _check_columns(tables, names)
+        return tables, {name: formats.get_modification_time(file) for name, file in paths.items()}
+
+
+@contextlib.contextmanager
+def _open_locally(location: Location, names: Mapping[str, str]) -> Iterator[Path]:
+    """Yields `location` or, for a bucket, a copy of what can be a table. An error names `location`."""
+    if isinstance(location, Path):
+        yield location
+        return
+    with tempfile.TemporaryDirectory(prefix="listrec-") as temporary:
+        with convert_read_errors(location):
+            objects = {
+                key: info
+                for key, info in location.list_objects().items()
+                if discovery.may_be_table(key, names)
+            }
+            if not objects:
+                raise ListrecError(f"there are no tables at {location}")
+            location.download_objects(objects, Path(temporary))
+        try:
+            yield Path(temporary)
+        except ListrecError as error:
+            raise ListrecError(str(error).replace(temporary, str(location))) from error
 
 
 def from_frames(

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import lzma
+import os
 import re
 import zipfile
 import zlib
@@ -42,7 +43,7 @@ def get_format_suffix(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def convert_read_errors(path: Path) -> Iterator[None]:
+def convert_read_errors(path: os.PathLike[str]) -> Iterator[None]:
     """Raises a `ListrecError` that names `path` if the file cannot be opened or decoded."""
     try:
         yield

@@ -205,9 +205,12 @@ def _add_monitoring_routes(app: fastapi.FastAPI, recommender: Recommender, metri
     def get_health(request: fastapi.Request) -> responses.Health:
         """Succeeds if this worker can answer requests. The status needs no token."""
         recommender.warm_up()  # Raises if the edits cannot be read.
-        if not request.scope[ACCESS_KEY]:
-            return responses.Health(status="ok")
-        return responses.Health(status="ok", model=recommender.metrics["model"], version=recommender.version)
+        fields: dict[str, Any] = {"status": "ok"}
+        if (staleness := recommender.staleness) is not None:
+            fields = {"status": "stale", "stale_seconds": round(staleness, 1)}
+        if request.scope[ACCESS_KEY]:
+            fields |= {"model": recommender.metrics["model"], "version": recommender.version}
+        return responses.Health(**fields)
 
     @app.get("/metrics", response_class=fastapi.responses.PlainTextResponse)
     def get_metrics() -> fastapi.Response:

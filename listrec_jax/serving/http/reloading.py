@@ -11,9 +11,10 @@ from listrec_jax.errors import ListrecError
 from listrec_jax.serving.http.metrics import Metrics
 from listrec_jax.serving.recommender import Recommender
 from listrec_jax.storage.live_directory import LiveDirectory
+from listrec_jax.storage.log_store import LogError
 
 POLL_SECONDS = 0.25
-RETRY_SECONDS = 30
+RETRY_SECONDS, STORAGE_RETRY_SECONDS = 30, 2
 
 
 class Reloader:
@@ -44,7 +45,11 @@ class Reloader:
     def _reload_model(self) -> None:
         version = None
         with contextlib.suppress(ListrecError, OSError):  # `reload` raises the same error.
-            version = LiveDirectory(self._recommender.workdir).read_current_version()
+            version = (
+                self._recommender.version and LiveDirectory(self._recommender.workdir).read_current_version()
+            )
+            if version == self._recommender.version:
+                return
         if self._failure and self._failure[0] == version and time.monotonic() < self._failure[1]:
             return
         try:
@@ -52,7 +57,8 @@ class Reloader:
                 self._metrics.reloads.labels("success").inc()
                 logger.info("loaded version %d", self._recommender.version)
         except Exception as error:  # A plugin's model can raise anything, and the thread must go on.
-            self._failure = version, time.monotonic() + RETRY_SECONDS
+            delay = STORAGE_RETRY_SECONDS if isinstance(error, LogError | OSError) else RETRY_SECONDS
+            self._failure = version, time.monotonic() + delay
             self._metrics.reloads.labels("failure").inc()
             logger.error("still serving version %s: %s", self._recommender.version, error)
 

@@ -66,7 +66,8 @@ class Results[Row](pydantic.BaseModel):
 
 
 class Health(pydantic.BaseModel):
-    status: str
+    status: str = pydantic.Field(description='"ok", or "stale" while the store of the edits cannot be read.')
+    stale_seconds: float | None = pydantic.Field(default=None, description="Since it last could be read.")
     model: str | None = pydantic.Field(default=None, description="Present for a caller who may read.")
     version: int | None = pydantic.Field(default=None, description="Likewise; null for a run directory.")
 

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from listrec_jax._internal.buckets import Location, to_location
 from listrec_jax._internal.logs import logger
-from listrec_jax._internal.paths import to_local_path
 from listrec_jax._internal.plugins import load_plugins
 from listrec_jax.errors import ListrecError
 from listrec_jax.serving.http.access import READ_TOKEN_VARIABLE, TOKEN_VARIABLE, AccessPolicy, format_host
@@ -49,6 +49,7 @@ def serve(
     workers: int = 1,
     keep_alive: int = 75,
     plugins: Iterable[str | os.PathLike[str]] = (),
+    store: str | None = None,
 ) -> None:
     """Serves a run or a live directory over HTTP, and returns after SIGINT or SIGTERM.
 
@@ -63,6 +64,7 @@ def serve(
             `if __name__ == "__main__"`.
         keep_alive: The seconds for which an idle connection stays open. A proxy's timeout must be shorter.
         plugins: Python files that register a model. Each worker executes them.
+        store: The `postgresql://` URL of the log, if it is in a database; see `load`.
     """
     _check_arguments(port, workers, keep_alive)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
@@ -71,7 +73,7 @@ def serve(
     policy = AccessPolicy.from_address(
         str(address[0]), os.environ.get(TOKEN_VARIABLE), os.environ.get(READ_TOKEN_VARIABLE)
     )
-    worker = _Worker(to_local_path(workdir, "workdir").absolute(), policy, tuple(map(Path, plugins)))
+    worker = _Worker(to_location(workdir, "workdir").absolute(), policy, tuple(map(Path, plugins)), store)
     app = worker.create_app()  # Reports a mistake once, before any process starts.
     with socket.socket(family, socket_type, protocol) as listener:
         _bind_listener(listener, address)
@@ -88,16 +90,19 @@ def serve(
 class _Worker:
     """What a process needs to build the application."""
 
-    workdir: Path
+    workdir: Location
     policy: AccessPolicy
     plugins: tuple[Path, ...]
+    store: str | None = dataclasses.field(repr=False)
 
     def create_app(self, metrics_directory: str | None = None) -> "fastapi.FastAPI":
         from listrec_jax.serving import recommender
         from listrec_jax.serving.http import app
 
         load_plugins(self.plugins)
-        return app.create_app(recommender.load(self.workdir), self.policy, metrics_directory)
+        return app.create_app(
+            recommender.load(self.workdir, store=self.store), self.policy, metrics_directory
+        )
 
     def start_process(self) -> "fastapi.FastAPI":
         """Sets up a spawned worker. If it exits, the supervisor starts another."""

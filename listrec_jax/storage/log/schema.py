@@ -41,6 +41,8 @@ _ENTRIES = sa.Table(
     sa.Column("time_ns", sa.BigInteger, nullable=False),
     sa.Column("order_ns", sa.BigInteger, nullable=False),
 )
+# It ties a log in a database to the directory that it was moved from. Other logs have no such table.
+_IDENTITY = sa.Table("log_identity", sa.MetaData(), sa.Column("identity", sa.Text, nullable=False))
 _ENTRY_COLUMNS = list(_ENTRIES.columns)[2:]
 # Writers wait for each other at this row, so entries are committed in the order of their sequence numbers.
 _LOCK_HEAD = sa.select(_HEAD).with_for_update()
@@ -67,6 +69,21 @@ def create_tables(connection: sa.Connection) -> None:
     connection.execute(_HEAD.insert(), Position()._asdict())
 
 
+def drop_entries(connection: sa.Connection) -> None:
+    _METADATA.drop_all(connection)
+
+
+def select_identity(connection: sa.Connection) -> str | None:
+    return (
+        connection.scalar(sa.select(_IDENTITY)) if sa.inspect(connection).has_table(_IDENTITY.name) else None
+    )
+
+
+def store_identity(connection: sa.Connection, identity: str) -> None:
+    _IDENTITY.create(connection)
+    connection.execute(_IDENTITY.insert(), {"identity": identity})
+
+
 def select_entries(connection: sa.Connection, after: Position) -> tuple[list[Entry], Position]:
     """Returns the verified entries that follow `after`, or all of them if any of those were removed."""
     head = Position(*connection.execute(_SELECT_HEAD).one())
@@ -77,7 +94,7 @@ def select_entries(connection: sa.Connection, after: Position) -> tuple[list[Ent
         rows = connection.execute(_SELECT_ENTRIES, {"after": sequence}).all()
         if _combine_digests(map(_compute_digest, rows), 0) == checksum:
             return list(map(_to_entry, rows)), head
-    raise DamagedLogError("the file is damaged: its rows do not match its checksum")
+    raise DamagedLogError("the log is damaged: its rows do not match its checksum")
 
 
 def select_erasable_entries(connection: sa.Connection, user_ids: Iterable[str]) -> list[Entry]:

@@ -3,17 +3,17 @@
 import contextlib
 import hashlib
 import json
-from pathlib import Path
 
 import sqlalchemy as sa
 
+from listrec_jax._internal.buckets import Location
 from listrec_jax.data.tasks import RECOMMEND_LISTS, TASKS
 from listrec_jax.storage import files
 from listrec_jax.storage.log.entries import RESTRICTING_JSON, Entry, Field, Source, Subject
 from listrec_jax.storage.log.schema import DamagedLogError
 
 
-def read_entries(connection: sa.Connection, directory: Path) -> list[Entry]:
+def read_entries(connection: sa.Connection, directory: Location) -> list[Entry]:
     """Returns the verified rows of the database in `directory` as entries."""
     kind = _read_target_kind(directory)
     checksum = connection.exec_driver_sql("SELECT sha256 FROM checksum").scalar_one()
@@ -32,9 +32,9 @@ def drop_tables(connection: sa.Connection) -> None:
         connection.exec_driver_sql(f"DROP TABLE {table}")
 
 
-def _read_target_kind(directory: Path) -> str:
+def _read_target_kind(directory: Location) -> str:
     """The ids were those of what the task recommends. All versions of a live directory have one task."""
-    for path in [directory / "config.json", *directory.glob("versions/[0-9]*/config.json")]:
+    for path in (directory / "config.json", *directory.glob("versions/[0-9]*/config.json")):
         with contextlib.suppress(OSError, ValueError, KeyError):
             return TASKS[files.read_json(path).get("task", RECOMMEND_LISTS.name)].target
     return RECOMMEND_LISTS.target

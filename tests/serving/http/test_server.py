@@ -16,7 +16,7 @@ import support
 from prometheus_client.parser import text_string_to_metric_families
 from tiny_runs import FIRST_IDS, damage_checkpoint, publish_run
 
-from listrec_jax.storage import live_directory
+from listrec_jax.storage import version_stores
 
 pytestmark = pytest.mark.xdist_group("tiny")
 
@@ -110,7 +110,7 @@ def test_two_workers_answer_every_request_across_twenty_publications(live, make_
 
 def test_damaged_run_sigkill_and_graceful_shutdown(live, make_tiny_run, monkeypatch):
     """The scenarios share two servers, because starting one takes seconds."""
-    copy_run = live_directory._copy_run
+    copy_run = version_stores._copy_run
 
     def copy_and_damage(source, target, erasures):
         artifact = copy_run(source, target, erasures)
@@ -119,7 +119,7 @@ def test_damaged_run_sigkill_and_graceful_shutdown(live, make_tiny_run, monkeypa
 
     with start_server(live) as (process, client):
         with monkeypatch.context() as patch:
-            patch.setattr(live_directory, "_copy_run", copy_and_damage)
+            patch.setattr(version_stores, "_copy_run", copy_and_damage)
             publish_run(make_tiny_run("with_new"), live)
         wait_until(lambda: read_metric(client, "listrec_reloads_total", outcome="failure"))
         assert (request_list_ids(client), read_metric(client, "listrec_model_version")) == (FIRST_IDS, 1)
