@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,9 +24,11 @@ from timing import parse_options, print_header, print_row, time_call, train_one_
 import listrec_jax as listrec
 from listrec_jax.storage.run_directory import RunDirectory, RunHeader
 
+type Load = tuple[int, Sequence[bytes]]  # A port, and the requests to send to it.
+
 K = 10
 CONNECTION_COUNT = 4
-WARMUP_SECONDS = 1
+WARMUP_SECONDS = 2
 STARTUP_TIMEOUT_SECONDS = 120
 BRIEF_TRAINING = {"lire_plus": {"model.steps": 5}, "bpr": {"model.epochs": 5, "model.dim": 64}}
 
@@ -110,44 +113,51 @@ def send_requests(port: int, requests: Sequence[bytes], seconds: float) -> list[
     return latencies
 
 
-def measure_load(label: str, port: int, requests: Sequence[bytes], seconds: float) -> None:
-    """Each connection sends its next request as soon as it has a response."""
-    send_requests(port, requests, 0.01)  # Waits for the first worker.
+def measure_load(servers: Mapping[str, Load], seconds: int) -> None:
+    """The servers alternate each second. A connection sends its next request as soon as it has a response."""
+    latencies = collections.defaultdict(list)
     with ThreadPoolExecutor(CONNECTION_COUNT) as pool:
-        for duration in (WARMUP_SECONDS, seconds):
+        for second, (label, (port, requests)) in itertools.product(
+            range(-WARMUP_SECONDS, seconds), servers.items()
+        ):
             shards = [requests[index::CONNECTION_COUNT] for index in range(CONNECTION_COUNT)]
-            futures = [pool.submit(send_requests, port, shard, duration) for shard in shards]
-            latencies = np.concatenate([future.result() for future in futures])
-    median, p99 = np.percentile(1000 * latencies, [50, 99])
-    print_row(label, len(latencies) / seconds, median, p99, p99 / median)
+            results = list(pool.map(functools.partial(send_requests, port, seconds=1), shards))
+            latencies[label] += itertools.chain(*results) if second >= 0 else ()
+    for label, values in latencies.items():
+        median, p99 = 1000 * np.percentile(values, [50, 99])
+        print_row(label, len(values) / seconds, median, p99, p99 / median)
 
 
-def measure_listrec(
-    label: str, workdir: Path, user_ids: Sequence[str], worker_counts: Sequence[int], seconds: float
-) -> list[str]:
-    """Prints the throughput, and returns a description of the memory use for each number of workers."""
+@contextlib.contextmanager
+def start_listrec(
+    workdir: Path, user_ids: Sequence[str], worker_count: int
+) -> Iterator[tuple[Load, psutil.Process]]:
     user_ids = np.random.default_rng(0).permutation(user_ids).tolist()
     requests = [encode_request("/v1/recommend", {"users": user_id, "k": K}) for user_id in user_ids]
-    memory_lines = []
-    for worker_count in worker_counts:
-        flags = f"--workdir={workdir}", "--port=PORT", f"--workers={worker_count}"
-        with start_server(sys.executable, "-m", "listrec_jax.cli", "serve", *flags) as (port, server):
-            measure_load(f"listrec, {label}, {worker_count} workers", port, requests, seconds)
-            usages = [process.memory_full_info() for process in (server, *server.children())]
-        memory_lines.append(
-            f"{label}, {worker_count} workers: {sum(usage.pss for usage in usages) / 2**20:.0f} MiB PSS; "
-            f"by process, unshared: {', '.join(f'{usage.uss / 2**20:.0f}' for usage in usages)}"
-        )
-    return memory_lines
+    flags = f"--workdir={workdir}", "--port=PORT", f"--workers={worker_count}"
+    with start_server(sys.executable, "-m", "listrec_jax.cli", "serve", *flags) as (port, server):
+        send_requests(port, [encode_request("/healthz")], 0.01)  # Waits for the first worker.
+        yield (port, requests), server
 
 
-def measure_cornac(dataset: listrec.Dataset, python: str, seconds: float) -> None:
+def measure_listrec(label: str, workdir: Path, worker_count: int, seconds: int) -> str:
+    """Prints the throughput, and returns a description of the memory use."""
+    label = f"{label}, {worker_count} workers"
+    with start_listrec(workdir, listrec.load(workdir).users, worker_count) as (load, server):
+        measure_load({label: load}, seconds)
+        usages = [process.memory_full_info() for process in (server, *server.children())]
+    return (
+        f"{label}: {sum(usage.pss for usage in usages) / 2**20:.0f} MiB PSS; "
+        f"by process, unshared: {', '.join(f'{usage.uss / 2**20:.0f}' for usage in usages)}"
+    )
+
+
+def compare_with_cornac(dataset: listrec.Dataset, workdir: Path, python: str, seconds: int) -> None:
     """BPR on the same follows, in Cornac's Flask application under each suitable gunicorn worker class."""
     user_ids = dataset.catalog.users.ids.take(dataset.follows.users).to_pylist()
     list_ids = dataset.catalog.lists.ids.take(dataset.follows.targets).to_pylist()
     paths = [f"/recommend?uid={user_id}&k={K}&remove_seen=true" for user_id in dict.fromkeys(user_ids)]
-    requests = list(map(encode_request, paths))
-    with tempfile.TemporaryDirectory() as directory:
+    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
         pairs = json.dumps(list(zip(user_ids, list_ids, strict=True))).encode()
         subprocess.run(
             [python, "-c", CORNAC_TRAINING, directory], input=pairs, check=True, capture_output=True
@@ -159,10 +169,12 @@ def measure_cornac(dataset: listrec.Dataset, python: str, seconds: float) -> Non
             "OMP_NUM_THREADS": "1",  # With more threads than free cores, Cornac is over ten times slower.
             "OPENBLAS_NUM_THREADS": "1",
         }
+        servers = {"BPR on Youshu": stack.enter_context(start_listrec(workdir, sorted(set(user_ids)), 1))[0]}
         for worker_class in ("sync", "gthread"):
             flags = "--bind=127.0.0.1:PORT", f"--worker-class={worker_class}", "cornac.serving.app:app"
-            with start_server(python, "-m", "gunicorn", *flags, **environment) as (port, _):
-                measure_load(f"Cornac BPR, gunicorn {worker_class}", port, requests, seconds)
+            port, _ = stack.enter_context(start_server(python, "-m", "gunicorn", *flags, **environment))
+            servers[f"Cornac BPR, gunicorn {worker_class}"] = port, list(map(encode_request, paths))
+        measure_load(servers, seconds)
 
 
 def measure_edits(label: str, workdir: Path, stored_counts: Sequence[int] = (0, 5000)) -> None:
@@ -190,7 +202,7 @@ def main() -> None:
         __doc__,
         parts=["youshu", "cornac", "empty", "large", "edits"],
         workers=[1, 2],
-        seconds=[5],
+        seconds=[10],
         cornac_python=[sys.executable],
         runs=["runs/http-benchmark"],  # Trained runs are kept here.
     )
@@ -206,15 +218,15 @@ def main() -> None:
 
     print_header("server", "requests/s", "median, ms", "p99, ms", "p99 ÷ median")
     for label, workdir in workdirs.items():
-        memory_lines += measure_listrec(label, workdir, listrec.load(workdir).users, options.workers, seconds)
+        memory_lines += [measure_listrec(label, workdir, count, seconds) for count in options.workers]
     if options.data and "cornac" in options.parts:
         bpr_workdir = save_run("bpr", lambda: youshu, Path(options.runs[0], "bpr"))
-        follower_ids = youshu.catalog.users.ids.take(np.unique(youshu.follows.users)).to_pylist()
-        memory_lines += measure_listrec("BPR on Youshu", bpr_workdir, follower_ids, [1], seconds)
-        measure_cornac(youshu, options.cornac_python[0], seconds)
+        compare_with_cornac(youshu, bpr_workdir, options.cornac_python[0], seconds)
     if "empty" in options.parts:
         with start_server(sys.executable, "-c", EMPTY_SERVER, "PORT") as (port, _):
-            measure_load("empty FastAPI endpoint", port, [encode_request("/")] * CONNECTION_COUNT, seconds)
+            measure_load(
+                {"empty FastAPI endpoint": (port, [encode_request("/")] * CONNECTION_COUNT)}, seconds
+            )
     print("", *memory_lines, sep="\n")
     if "edits" in options.parts:
         print_header("data", "stored additions", "add_lists, ms", "withdraw, ms", "load, ms")

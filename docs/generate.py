@@ -300,7 +300,7 @@ def render_commands_page() -> Iterator[str]:
     yield (
         "Each command has a [Python function](api.md) of the same name; `recommend` is a method. "
         "Results go to standard output, and logs to standard error. `python launch.py` takes the flags of "
-        "`train`. [Production](../guides/production.md#exit-status-and-cache) lists the exit statuses."
+        "`train`. [Production](operations.md#exit-status-and-cache) lists the exit statuses."
     )
     for command in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)

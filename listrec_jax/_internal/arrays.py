@@ -5,6 +5,7 @@ and in forked processes, where a jitted call would hang.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import overload
@@ -49,7 +50,7 @@ def get_namespace(array: Array) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
-def round_up_to_bucket(size: int, minimum: int = 8, growth: int = 2) -> int:
+def round_up_to_bucket(size: int, minimum: int = 8, growth: float = 2) -> int:
     """Rounds `size` up to `minimum · growthⁿ`, so that similar sizes share compiled code.
 
     >>> round_up_to_bucket(3), round_up_to_bucket(100), round_up_to_bucket(20, minimum=10)
@@ -57,8 +58,18 @@ def round_up_to_bucket(size: int, minimum: int = 8, growth: int = 2) -> int:
     """
     bucket_size = minimum
     while bucket_size < size:
-        bucket_size *= growth
+        bucket_size = math.ceil(bucket_size * growth)
     return bucket_size
+
+
+def pad_to_bucket(array: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Appends zeros, about a quarter more at most, so that a slightly larger table reuses compiled code.
+
+    >>> pad_to_bucket(np.ones((1000, 2))).shape, pad_to_bucket(np.ones((1200, 2))).shape
+    ((1224, 2), (1224, 2))
+    """
+    length = array.shape[axis]
+    return np.pad(array, {axis: (0, round_up_to_bucket(length, 256, growth=1.25) - length)})
 
 
 @overload

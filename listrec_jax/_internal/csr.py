@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import csr_array, csr_matrix, vstack
+from scipy.sparse import csc_array, csr_array, csr_matrix, vstack
 from sparse_dot_topn import sp_matmul_topn
 
 from listrec_jax._internal.parallel import map_in_threads, map_row_blocks
@@ -303,11 +303,12 @@ def expand_product_terms(left: csr_array, right: csr_array) -> csr_array:
 
 
 def find_top_products(
-    queries: csr_array, vectors: csr_array, count: int, own_rows: np.ndarray | None = None
+    queries: csr_array, vectors: csr_array | csc_array, count: int, own_rows: np.ndarray | None = None
 ) -> csr_array:
     """Returns [queries, vectors] with the `count` largest dot products of each query.
 
     With `own_rows`, it searches for one more, and leaves out each query's own row of `vectors`.
+    Those need no conversion if they are a `csc_array`.
     """
     if not (count and vectors.nnz and queries.nnz):
         return make_empty(queries.shape[0], vectors.shape[0])

@@ -156,7 +156,7 @@ class TrainConfig(ConfigSection):
     ] = 0.0
     checkpoint_seconds: Annotated[
         float, Setting("Minimum time between checkpoints; 0 saves every round.")
-    ] = 10.0
+    ] = 60.0
     init_from: Annotated[
         str | None, Setting("A run or live directory to update. Only pairs that are new to it are held out.")
     ] = None

@@ -97,11 +97,13 @@ NO_DUPLICATES = DuplicateIndex(_EMPTY, _EMPTY, _EMPTY, csr.make_empty(0, 0), _EM
 
 def _find_bucket_pairs(band_keys: np.ndarray) -> np.ndarray:
     """Returns [2, pairs] the distinct pairs of columns that have the same key in some band."""
-    all_cells = []
+    all_cells, positions = [], np.arange(band_keys.shape[1])
+    index_mask = 2 ** len(positions).bit_length() - 1
     for keys in band_keys:
-        order = np.argsort(keys, kind="stable")
-        positions = np.arange(len(keys))
-        starts = np.maximum.accumulate(positions * (np.diff(keys[order], prepend=keys[:1]) != 0))
+        # The low bits of a key give way to its column, since sorting values is far faster than an argsort.
+        packed = np.sort(keys.astype(np.int64) & ~index_mask | positions)
+        order, buckets = packed & index_mask, packed & ~index_mask
+        starts = np.maximum.accumulate(positions * (np.diff(buckets, prepend=buckets[:1]) != 0))
         counts = np.minimum(positions - starts, MAX_BUCKET_PARTNERS)
         partners = np.arange(counts.sum()) + (starts - (np.cumsum(counts) - counts)).repeat(counts)
         all_cells.append(order.repeat(counts) << 32 | order[partners])

@@ -193,8 +193,7 @@ class Feedback:
     @functools.cached_property
     def has_edited_items(self) -> np.ndarray:
         """[trained lists] whether an edit has changed the list's items."""
-        trained = self.trained
-        return csr.count_per_row(self.item_positions[: trained.list_count] != trained.item_positions) > 0
+        return np.zeros(self.list_count, bool)  # `with_list_items` sets it.
 
     @functools.cached_property
     def has_known_words(self) -> np.ndarray:
@@ -203,6 +202,11 @@ class Feedback:
             self.list_words.indices, self.trained.list_words[self.trained.nonempty_lists].indices
         )
         return csr.count_per_row(csr.filter_entries(self.list_words, is_known)) > 0
+
+    @functools.cached_property
+    def item_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """[items] the number of consumers, and the number of lists."""
+        return csr.count_per_column(self.consumed), csr.count_per_column(self.item_positions)
 
     @functools.cached_property
     def list_lengths(self) -> np.ndarray:
@@ -362,6 +366,10 @@ class Feedback:
             unedited=self.trained,
         )
         # The rows of the other lists are taken over, so that an edit costs no more for earlier ones.
+        is_trained, has_edited_items = lists < self.trained.list_count, self.has_edited_items.copy()
+        differences = edits[is_trained] != self.trained.item_positions[lists[is_trained]]
+        has_edited_items[lists[is_trained]] = csr.count_per_row(differences) > 0
+        vars(edited)["has_edited_items"] = has_edited_items
         if "list_words" in vars(self):
             vars(edited)["list_words"] = csr.replace_rows(
                 self.list_words, lists, hash_words(list_texts.take(lists))

@@ -11,7 +11,7 @@ from listrec_jax.evaluation import metrics
 from listrec_jax.models.calibration import GROUP_COUNT
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import Scores
-from listrec_jax.retrieval.top_k import HOST_BLOCK_CELLS
+from listrec_jax.retrieval.top_k import get_host_block_size
 
 CUTOFF = 20  # The weights maximize NDCG at this rank.
 MEMBER_TOP_COUNT = 60  # The lists of each member that are reranked.
@@ -70,7 +70,7 @@ def collect_candidates(
         return np.stack(terms, axis=1, dtype=np.float32), is_valid, is_hit
 
     user_count, list_count = ground_truth.shape
-    block_size = max(HOST_BLOCK_CELLS // list_count, 1)
+    block_size = get_host_block_size(list_count)
     row_blocks = np.split(np.arange(user_count), range(block_size, user_count, block_size))
     terms, is_valid, is_hit = map(
         np.concatenate, zip(*parallel.map_in_threads(collect_block, row_blocks), strict=True)

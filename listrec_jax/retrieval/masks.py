@@ -31,7 +31,7 @@ class Mask(NamedTuple):
 
     def to_dense(self) -> np.ndarray:
         """Returns [users, lists] bool, True for eligible lists."""
-        is_eligible = np.tile(self.candidate_mask, (self.excluded.shape[0], 1))
+        is_eligible = self.candidate_mask[None].repeat(self.excluded.shape[0], axis=0)
         is_eligible[csr.get_entry_rows(self.excluded), self.excluded.indices] = False
         if self.allowed is not None:
             is_eligible[self.restricted] &= self.allowed[self.restricted].toarray() > 0

@@ -34,7 +34,7 @@ type ScoreCallback = Callable[[np.ndarray, ScoreBlock], None]
 
 def check_finite(scores: Array) -> None:
     """Raises if a host array has NaN or an infinity. Selection would silently leave those lists out."""
-    if isinstance(scores, np.ndarray) and scores.size and not np.isfinite([scores.min(), scores.max()]).all():
+    if isinstance(scores, np.ndarray) and scores.size and not -np.inf < scores.min() <= scores.max() < np.inf:
         raise ListrecError("the model gave a score that is NaN or infinite; check its score and its loss")
 
 

@@ -49,6 +49,11 @@ def _round_down_to_power_of_two(size: int) -> int:
     return 1 << (max(size, 1).bit_length() - 1)
 
 
+def get_host_block_size(list_count: int) -> int:
+    """Returns the users in a block of dense scores. A model may cache by block, so every caller uses this."""
+    return _round_down_to_power_of_two(HOST_BLOCK_CELLS // list_count)
+
+
 def _choose_block_shape(user_count: int, group_count: int, list_count: int, *, is_dense: bool) -> BlockShape:
     """Returns the shape for the device. `is_dense` means that an input or output is [block_size, lists]."""
     max_tile_size = _round_down_to_power_of_two(MAX_TILE_CELLS // list_count)
@@ -62,7 +67,7 @@ def _choose_block_shape(user_count: int, group_count: int, list_count: int, *, i
     block_size = CPU_BLOCK_SIZE
     if is_dense:
         min_efficient_size = arrays.round_up_to_bucket(2**19 // list_count, 256)
-        block_size = min(min_efficient_size, _round_down_to_power_of_two(HOST_BLOCK_CELLS // list_count))
+        block_size = min(min_efficient_size, get_host_block_size(list_count))
         if group_count > 1:  # Most groups are small, and a dense block costs as much when it is padding.
             block_size = min(block_size, 2 * CPU_TILE_SIZE)
     tile_size = min(CPU_TILE_SIZE, max_tile_size, block_size)
@@ -157,7 +162,7 @@ class _RankingJob:
             if self.callback is not None and isinstance(result.all_scores, np.ndarray):
                 self.callback(block.rows, result.all_scores)
 
-        block_size = max(1, HOST_BLOCK_CELLS // len(self.layout.lists))
+        block_size = get_host_block_size(len(self.layout.positions))
         parallel.map_in_threads(rank_block, _split_blocks(groups, block_size))
 
     def run_on_devices(self, groups: list[Block]) -> None:
@@ -223,6 +228,26 @@ def _rank_all_lists(
     return ranking
 
 
+def _rank_one_user(scores: Scores, mask: Mask, order: np.ndarray, k: int) -> Ranking:
+    """Selects in list order. For one user, laying the lists out for the kernel costs more than ranking."""
+    table = scores.table
+    if scores.groups is not None and scores.table_rows is not None:
+        table = table.take(scores.table_rows(int(scores.groups[0])), axis=0)
+    values = np.asarray(arrays.compute_dot_products(scores.queries, table), np.float32)[0]
+    if scores.local is not None:
+        values += _to_host(scores.local(np.arange(1)))[0]
+    check_finite(values)
+    is_eligible = mask.to_dense()[0]
+    values[~is_eligible] = -np.inf
+    min_score = np.partition(values, -k)[-k] if k < len(values) else -np.inf
+    is_finalist = (values >= min_score) & is_eligible
+    finalists = order[is_finalist.take(order)]
+    lists = finalists[np.argsort(-values[finalists], kind="stable")[:k]]
+    ranking = Ranking.make_empty(1, k)
+    ranking.lists[0, : len(lists)], ranking.scores[0, : len(lists)] = lists, values[lists]
+    return ranking
+
+
 def _should_prune(scores: Scores, mask: Mask, k: int) -> bool:
     """Returns whether to prune by norm. Pruning is host work, for which an accelerator would wait."""
     user_count, list_count = mask.excluded.shape
@@ -247,9 +272,10 @@ def rank_top_k(
         callback: Receives every block of masked scores.
     """
     scores = scores._replace(queries=_to_host(scores.queries), table=_to_host(scores.table))
-    if len(scores.queries) > 1:  # The host kernel checks each score, but devices and pruning do not.
-        check_finite(scores.queries)
-        check_finite(scores.table)
+    if len(scores.queries) == 1 and callback is None:
+        return _rank_one_user(scores, mask, order, k)
+    check_finite(scores.queries)  # The host kernel checks each score, but devices and pruning do not.
+    check_finite(scores.table)
     if callback is None and _should_prune(scores, mask, k):
         return norm_pruning.rank_in_bands(_rank_all_lists, scores, mask, order, k)
     min_scores = np.full(mask.excluded.shape[0], -np.inf, np.float32)

@@ -25,6 +25,8 @@ def rank_with_fallback(
 ) -> Ranking:
     """Returns the model's ranking for usable histories, and GLB's for the others."""
     is_usable = operations.find_usable_histories(model, histories)
+    if len(histories) and is_usable.all():
+        return operations.rank_lists(model, state, histories, mask, k, callback)
     ranking = Ranking.make_empty(len(histories), k)
     for ranker, rows in ((model, np.flatnonzero(is_usable)), (Glb(model.data), np.flatnonzero(~is_usable))):
         if len(rows):

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from listrec_jax._internal import csr
+from listrec_jax._internal import arrays, csr
 from listrec_jax.data.dataset import MAX_TITLE_LENGTH
 from listrec_jax.data.interactions import Feedback, Histories
 from listrec_jax.data.word_index import WordIndex, correct_typo, split_words
@@ -103,7 +103,8 @@ class _Match(NamedTuple):
     def sum_similar_lists(self, list_items: csr_array) -> np.ndarray:
         """Returns [items] the weighted sum of the rows of the lists with the most similar texts."""
         lists = np.flatnonzero(self.list_cosines)
-        lists = lists[np.argsort(-self.list_cosines[lists], kind="stable")[:SOURCE_LIST_COUNT]]
+        if len(lists) > SOURCE_LIST_COUNT:
+            lists = lists[arrays.select_top_k(self.list_cosines[None, lists], SOURCE_LIST_COUNT)[1][0]]
         return self.list_cosines[lists] ** COSINE_POWER @ list_items[lists]
 
     def compute_profile(self, list_vectors: csr_array) -> np.ndarray:

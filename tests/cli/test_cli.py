@@ -236,7 +236,7 @@ def test_every_documented_config_is_built_in():
 
 
 def test_every_flag_of_serve_has_an_environment_variable(cli, monkeypatch):
-    values = {"workdir": "live", "host": "::1", "port": 1, "workers": 2, "keep_alive": 3}
+    values = {"workdir": "live", "host": "::1", "port": 1, "workers": 2, "keep_alive": 3, "store": "URL"}
     for name, value in (values | {"plugin": "a.py:b.py"}).items():
         monkeypatch.setenv(f"LISTREC_{name.upper()}", str(value))
     calls = []

@@ -119,6 +119,8 @@ class NightlyOperation(RuleBasedStateMachine):
                 self.add_restriction((subject, "deleted"), export.step)
             if flag:
                 self.lift_restriction((subject, "private"), export.step)
+            if (subject, "deleted") in self.restrictions:  # Publishing removes the edits of a deleted list.
+                self.titles.pop(subject, None)
             step, edited_title = self.titles.get(subject, (export.step, None))
             has_changed = title == edited_title or title != previous.rows.get(subject, (None,))[0]
             if title and has_changed and export.step > max(step, previous.step):

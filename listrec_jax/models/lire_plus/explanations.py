@@ -97,10 +97,17 @@ class ScoreExplainer:
         by_kind = {"item": np.zeros((self._history.items.nnz, len(lists))), "list": np.zeros((1, len(lists)))}
         by_label: dict[str, np.ndarray] = {}
         all_gates = scorer.compute_user_gates(queries) * scorer.tables.gates[:, lists]
+        distinct_lists, list_columns = np.unique(lists, return_inverse=True)
+        columns = np.full(len(scorer.tables.vectors), len(distinct_lists), np.int32)  # Others share the last.
+        columns[distinct_lists] = np.arange(len(distinct_lists))
         for gates, (kind, label, weights, neighbors) in zip(
             all_gates, scorer.index.generate_factors(self._history), strict=True
         ):
-            summands = weights.data[:, None] * neighbors[weights.indices][:, lists].toarray()
+            rows = csr.take_rows(neighbors, weights.indices)
+            rows = csr.build_csr(
+                csr.count_per_row(rows), columns[rows.indices], len(distinct_lists) + 1, rows.data
+            )
+            summands = weights.data[:, None] * rows.toarray()[:, list_columns]
             sums = summands.sum(axis=0)
             terms = summands * (gates * np.log1p(sums) / np.maximum(sums, 1e-30))
             by_kind[kind] = by_kind.get(kind, 0) + terms

@@ -147,8 +147,7 @@ def compute_list_inputs(data: Feedback, features: LirePlusFeatures, lists: Rows 
 
 def _compute_content_statistics(data: Feedback, list_items: csr_array) -> np.ndarray:
     """Returns [rows, 4]: the log length of each list, and three statistics of its items' popularity."""
-    consumer_counts = csr.count_per_column(data.consumed)
-    list_counts = csr.count_per_column(data.item_positions)
+    consumer_counts, list_counts = data.item_counts
     averaging = csr.divide_by_row_count(list_items)
     columns = [
         np.log1p(csr.count_per_row(list_items)),

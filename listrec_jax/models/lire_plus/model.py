@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from listrec_jax import losses
-from listrec_jax._internal import csr, parallel
+from listrec_jax._internal import arrays, csr, parallel
 from listrec_jax._internal.caching import cache_last_result
 from listrec_jax._internal.randomness import get_key_data, make_host_rng
-from listrec_jax._internal.resources import check_index_range, check_memory
+from listrec_jax._internal.resources import MEMORY_LIMIT, check_index_range, check_memory
 from listrec_jax.data.interactions import Histories
 from listrec_jax.errors import ListrecError
 from listrec_jax.models.base import ConfiguredModel, RoundInfo
@@ -26,7 +26,12 @@ from listrec_jax.models.lire_plus.layout import BatchLayout, derive_layout
 from listrec_jax.models.lire_plus.scorer import Scorer, SignalCache
 from listrec_jax.models.lire_plus.signal_index import SignalIndex
 from listrec_jax.models.lire_plus.signals import declare_signals
-from listrec_jax.models.lire_plus.state import LirePlusFeatures, LirePlusParams, LirePlusState
+from listrec_jax.models.lire_plus.state import (
+    LirePlusFeatures,
+    LirePlusParams,
+    LirePlusState,
+    map_list_tables,
+)
 from listrec_jax.models.lire_plus.training_data import TrainingData, build_training_data
 from listrec_jax.models.warm_start import (
     IncompatibleStateError,
@@ -41,7 +46,7 @@ from listrec_jax.training.divergence import check_parameter_bounds
 from listrec_jax.types import Array, Key
 
 INITIAL_PROJECTION_STD, INITIAL_EMBEDDING_STD, INITIAL_USER_GATE = 0.1, 0.01, 0.3
-SIGNAL_CACHE_BYTES = 2**29
+SIGNAL_CACHE_BYTES = min(2**30, MEMORY_LIMIT // 16)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -173,14 +178,14 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
 
     def advance(self, key: Key, state: LirePlusState) -> tuple[LirePlusState, RoundInfo]:
         run_round, settings = rounds.make_round_function(self.layout, self.compute_loss), self.round_settings
-        optimizer = state.optimizer or rounds.init_optimizer(parallel.copy_to_host(state.params))
-        (params, optimizer), loss = run_round(
-            get_key_data(key), (state.params, optimizer), self.get_training_data(state.features), settings
+        params, optimizer = parallel.copy_to_host((state.params, state.optimizer))
+        padded = map_list_tables(arrays.pad_to_bucket, (params, optimizer or rounds.init_optimizer(params)))
+        padded, loss = parallel.copy_to_host(
+            run_round(get_key_data(key), padded, self.get_training_data(state.features), settings)
         )
+        params, optimizer = map_list_tables(lambda table: table[: self.data.list_count], padded)
         check_parameter_bounds({"params": params, "optimizer": optimizer})
-        return dataclasses.replace(state, params=params, optimizer=optimizer), {
-            "log_likelihood": -parallel.copy_to_host(loss)
-        }
+        return dataclasses.replace(state, params=params, optimizer=optimizer), {"log_likelihood": -loss}
 
     def strip_optimizer_state(self, state: LirePlusState) -> LirePlusState:
         return dataclasses.replace(state, optimizer=None)
@@ -236,7 +241,9 @@ class LirePlus(ConfiguredModel[LirePlusConfig]):
         # After one epoch of small steps, recall stays below a fresh model's. This rounds up to two.
         steps = max(self.config.steps, len(self.follow_counts) // self.layout.batch_size + 1)
         config = dataclasses.replace(self.config, step_size=self.config.step_size * step_scale, steps=steps)
-        return dataclasses.replace(self, config=config, _list_step_ratios=step_ratios[:, None])
+        return dataclasses.replace(
+            self, config=config, _list_step_ratios=arrays.pad_to_bucket(step_ratios[:, None])
+        )
 
     def transfer_state(self, key: Key, previous: PreviousState) -> LirePlusState:
         previous_features, previous_params = previous.state.features.item_features, previous.state.params

@@ -15,7 +15,6 @@ from listrec_jax.nn import GatedSignals
 from listrec_jax.retrieval.scores import Scores
 
 QUERY_BLOCK_SIZE = 4096  # Users whose content vectors are in memory at once.
-MAX_DENSE_LIST_COUNT = 2**15
 
 
 @dataclasses.dataclass
@@ -77,7 +76,7 @@ class Scorer:
     def sum_signal_terms(self, histories: Histories, queries: np.ndarray) -> np.ndarray:
         """Returns the sum of the signals' terms, as [users, lists]."""
         signal_count, list_count = self.tables.gates.shape
-        if len(histories) > 1 or list_count > MAX_DENSE_LIST_COUNT:
+        if len(histories) > 1:
             signals = self.cache.get_signals(self.index, histories)
             gate_indices = csr.repeat_per_entry(
                 signals, np.tile(np.arange(signal_count) * list_count, len(histories))
@@ -88,15 +87,18 @@ class Scorer:
             terms *= csr.repeat_per_entry(signals, self.compute_user_gates(queries).T.ravel())
             user_counts = np.diff(signals.indptr[::signal_count])
             return csr.build_csr(user_counts, signals.indices, list_count, terms).toarray()  # Adds repeats.
-        # For one user and few lists, dense rows cost less than SciPy's overhead in sparse products.
-        factors = self.index.generate_factors(histories)
-        sums = np.concatenate(
-            [csr.expand_product_terms(pair.weights, pair.neighbors).toarray() for pair in factors]
-        )
-        terms = np.log1p(sums, out=sums)
-        terms *= self.compute_user_gates(queries)
-        terms *= self.tables.gates
-        return terms.sum(axis=0, keepdims=True)
+        # For one user, dense rows cost less than SciPy's overhead in sparse products.
+        totals = np.zeros(list_count, np.float32)
+        for factors, (user_gate,), list_gates in zip(
+            self.index.generate_factors(histories),
+            self.compute_user_gates(queries),
+            self.tables.gates,
+            strict=True,
+        ):
+            (sums,) = csr.expand_product_terms(factors.weights, factors.neighbors).toarray()
+            lists = (sums != 0).nonzero()[0]
+            totals[lists] += np.log1p(sums.take(lists)) * user_gate * list_gates.take(lists)
+        return totals[None]
 
     def score(self, histories: Histories) -> Scores:
         """Returns the scores of every list for each history."""

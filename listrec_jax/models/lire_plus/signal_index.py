@@ -56,11 +56,10 @@ class NeighborIndex:
     @functools.cached_property
     def cutoffs(self) -> np.ndarray:
         """[lists] just above the lowest stored similarity of a truncated row, or just above 0."""
-        is_truncated = csr.count_per_row(self.neighbors) >= self.signal.neighbor_count
-        lowest = (
-            self.neighbors.copy().min(axis=1, explicit=True).toarray()
-        )  # `min` sorts the entries in place.
-        return np.where(is_truncated, lowest, 0) + np.float32(1e-6)
+        counts = csr.count_per_row(self.neighbors)
+        rows, lowest = np.flatnonzero(counts), np.zeros(len(counts), np.float32)
+        lowest[rows] = np.minimum.reduceat(self.neighbors.data, self.neighbors.indptr[rows])
+        return np.where(counts >= self.signal.neighbor_count, lowest, 0) + np.float32(1e-6)
 
     def subtract_own_follows(self, rows: csr_array, lists: np.ndarray, own_entries: np.ndarray) -> np.ndarray:
         """Returns the values of `rows`, the neighbors of `lists`, for a user who follows `own_entries`."""

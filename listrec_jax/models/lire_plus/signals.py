@@ -1,5 +1,7 @@
 """The signals of Lire+. Nothing else names one."""
 
+import weakref
+
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -60,22 +62,29 @@ def find_cofollow_neighbors(data: Feedback, count: int) -> csr_array:
     return csr.find_top_products(followers, followers, count, np.arange(data.list_count))
 
 
+class _OverlapIndex:
+    """The trained lists as unit vectors of IDF-weighted items, without the commonest items."""
+
+    def __init__(self, list_items: csr_array) -> None:
+        self._idf = csr.compute_idf(list_items)
+        self._is_informative = csr.count_per_column(list_items) <= MAX_LISTS_PER_ITEM
+        self.vectors = self.weight_items(list_items).tocsc()
+
+    def weight_items(self, list_items: csr_array) -> csr_array:
+        vectors = csr.normalize_rows(csr.scale_entries(list_items, columns=self._idf))
+        return csr.filter_entries(vectors, self._is_informative[vectors.indices])
+
+
+_overlap_indexes = weakref.WeakKeyDictionary[Feedback, _OverlapIndex]()  # Every edit searches the same one.
+
+
 def find_overlap_neighbors(data: Feedback, count: int, lists: np.ndarray | None = None) -> csr_array:
     """Returns [len(lists), trained lists]: the `count` highest cosine similarities of IDF-weighted items."""
+    index = _overlap_indexes.get(data.trained) or _OverlapIndex(data.trained.list_items)
+    if data.unedited:
+        _overlap_indexes[data.trained] = index
     lists = np.arange(data.list_count) if lists is None else lists
-    trained_items = data.trained.list_items
-    idf, is_informative = (
-        csr.compute_idf(trained_items),
-        csr.count_per_column(trained_items) <= MAX_LISTS_PER_ITEM,
-    )
-
-    def weight_items(list_items: csr_array) -> csr_array:
-        vectors = csr.normalize_rows(csr.scale_entries(list_items, columns=idf))
-        return csr.filter_entries(vectors, is_informative[vectors.indices])
-
-    return csr.find_top_products(
-        weight_items(data.list_items[lists]), weight_items(trained_items), count, lists
-    )
+    return csr.find_top_products(index.weight_items(data.list_items[lists]), index.vectors, count, lists)
 
 
 def update_overlap_neighbors(data: Feedback, overlaps: csr_array, lists: np.ndarray, count: int) -> csr_array:

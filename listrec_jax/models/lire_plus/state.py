@@ -1,7 +1,10 @@
 """The state of Lire+. The symbols are those of the equations in `scoring`."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import numpy as np
 from flax import struct
 from scipy.sparse import csr_array
@@ -72,3 +75,14 @@ class LirePlusState:
     params: LirePlusParams
     features: LirePlusFeatures
     optimizer: OptimizerState[LirePlusParams] | None = None
+
+
+def map_list_tables[T](function: Callable[[Any], Array], tree: T) -> T:
+    """Applies `function` to the `list_embeddings` of all parameters and optimizer moments in `tree`."""
+
+    def map_node(node: Any) -> Any:
+        if not isinstance(node, LirePlusParams):
+            return node
+        return dataclasses.replace(node, list_embeddings=function(node.list_embeddings))
+
+    return jax.tree.map(map_node, tree, is_leaf=lambda node: isinstance(node, LirePlusParams))

@@ -1,4 +1,7 @@
-"""The arrays from which a device builds Lire+ batches. They are constant during training."""
+"""The arrays from which a device builds Lire+ batches. They are constant during training.
+
+Every axis over users, lists or items is padded, so that tonight's data reuses last night's compiled code.
+"""
 
 from typing import Self, cast
 
@@ -23,7 +26,7 @@ DENSE_COLUMN_COST = 4  # One column of the frequent items' product costs as much
 
 @struct.dataclass
 class RaggedRows:
-    """The indices of a CSR array. They are padded, so that data of similar size shares compiled code."""
+    """The indices of a CSR array."""
 
     starts: jax.Array  # [rows + 1]
     values: jax.Array  # [capacity]
@@ -31,7 +34,10 @@ class RaggedRows:
     @classmethod
     def from_csr(cls, matrix: csr_array) -> Self:
         capacity = arrays.round_up_to_bucket(matrix.nnz + TILE_SIZE, MIN_ENTRY_CAPACITY)
-        return cls(_to_devices(matrix.indptr.astype(np.int32)), _pad_indices(matrix.indices, capacity))
+        return cls(
+            _pad_to_devices(matrix.indptr.astype(np.int32)),
+            _to_devices(_pad_indices(matrix.indices, capacity)),
+        )
 
     def get_ranges(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the first position in `values` and the length of each of `rows`."""
@@ -49,7 +55,10 @@ class Population:
     @classmethod
     def from_counts(cls, follow_counts: np.ndarray) -> Self:
         members = np.random.default_rng(0).permutation(np.flatnonzero(follow_counts))
-        return cls(_pad_indices(members, len(follow_counts)), _to_devices(np.array(len(members), np.int32)))
+        return cls(
+            _pad_to_devices(_pad_indices(members, len(follow_counts))),
+            _to_devices(np.array(len(members), np.int32)),
+        )
 
 
 @struct.dataclass
@@ -68,7 +77,7 @@ class NeighborTable:
         width = max_count + -max_count % arrays.VECTOR_WIDTH  # Such rows are gathered much faster.
 
         def pad_rows(values: np.ndarray) -> jax.Array:
-            return _to_devices(csr.to_padded(neighbors, values, width, 0))
+            return _pad_to_devices(csr.to_padded(neighbors, values, width, 0))
 
         similarities, leave_one_out = neighbors.data, None
         if index.follower_scale is not None:
@@ -157,14 +166,14 @@ def build_training_data(index: SignalIndex, state_features: LirePlusFeatures) ->
     if data.consumed.nnz:
         items = ConsumedItems(RaggedRows.from_csr(data.consumed), _quantize_user_content(data, item_features))
     else:
-        items = ListedItems(RaggedRows.from_csr(data.list_items), _to_devices(item_features))
+        items = ListedItems(RaggedRows.from_csr(data.list_items), _pad_to_devices(item_features))
     return TrainingData(
         active_users=Population.from_counts(csr.count_per_row(data.follows)),
         followed_lists=Population.from_counts(csr.count_per_column(data.follows)),
         follows=RaggedRows.from_csr(data.follows),
         items=items,
-        list_content=_to_devices(list_inputs.content),
-        list_statistics=_to_devices(list_inputs.statistics),
+        list_content=_pad_to_devices(list_inputs.content),
+        list_statistics=_pad_to_devices(list_inputs.statistics),
         item_index=_build_item_index(index) if index.item_signals else None,
         neighbor_tables=list(map(NeighborTable.from_index, index.neighbor_indexes)),
         friend_index=_build_friend_index(index, profiles.friends),
@@ -188,7 +197,7 @@ def _pad_attributes(features: csr_array) -> UserAttributes:
     width = max(int(csr.count_per_row(features).max()), 1)
     return UserAttributes(
         *(
-            _to_devices(csr.to_padded(features, values, width, 0))
+            _pad_to_devices(csr.to_padded(features, values, width, 0))
             for values in (features.indices, features.data)
         )
     )
@@ -199,10 +208,12 @@ def _to_devices(array: Array) -> jax.Array:
     return cast(jax.Array, parallel.replicate_tree(array))
 
 
-def _pad_indices(indices: np.ndarray, length: int) -> jax.Array:
-    padded = np.zeros(length, np.int32)
-    padded[: len(indices)] = indices
-    return _to_devices(padded)
+def _pad_to_devices(array: Array, axis: int = 0) -> jax.Array:
+    return _to_devices(arrays.pad_to_bucket(np.asarray(array), axis))
+
+
+def _pad_indices(indices: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(indices.astype(np.int32, copy=False), (0, length - len(indices)))
 
 
 def _quantize_user_content(data: Feedback, item_features: np.ndarray) -> jax.Array:
@@ -214,7 +225,7 @@ def _quantize_user_content(data: Feedback, item_features: np.ndarray) -> jax.Arr
         return np.rint(sums, out=sums)
 
     shape = data.user_count, item_features.shape[1]
-    return _to_devices(parallel.compute_row_blocks(quantize_block, shape, np.int8))
+    return _pad_to_devices(parallel.compute_row_blocks(quantize_block, shape, np.int8))
 
 
 def _find_covering_lists(data: Feedback) -> RaggedRows:
@@ -245,10 +256,10 @@ def _build_item_index(index: SignalIndex) -> ItemIndex:
         item_lists, csr.repeat_per_entry(item_lists, columns == column_count)
     )
     return ItemIndex(
-        _to_devices(index.item_weights),
+        _pad_to_devices(index.item_weights, axis=1),
         RaggedRows.from_csr(infrequent_lists),
-        _to_devices(columns),
-        _to_devices(frequent_items),
+        _pad_to_devices(columns),
+        _pad_to_devices(frequent_items),
         _find_covering_lists(data) if any(is_uncovered_only) and data.consumed.nnz else None,
         is_uncovered_only,
     )

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -88,9 +87,10 @@ class Metrics:
 
     def record_answers(self, table: ResultTable) -> None:
         """Counts each query once, by its first result."""
-        ranks = np.asarray(table.columns["rank"])
-        for source in table.columns["source"].take(np.flatnonzero(ranks == ranks[:1])).tolist():
-            self._answer_counters[source].inc()
+        ranks, sources = table.columns["rank"].tolist(), table.columns["source"].tolist()
+        for rank, source in zip(ranks, sources, strict=True):
+            if rank == ranks[0]:
+                self._answer_counters[source].inc()
 
     def collect(self) -> Iterator[prometheus.Metric]:
         """Yields the metrics of all workers, and the fraction that derives from them."""

@@ -190,7 +190,9 @@ def test_arrow_stream_is_read(tmp_path):
 def test_url_is_never_a_local_path(cli, tmp_path, monkeypatch, arguments):
     monkeypatch.chdir(tmp_path)
     status, _, errors = cli(*(text.replace("URL", "demo://ann:secret@bucket/run") for text in arguments))
-    assert status == 1 and "must be a local path" in errors and "secret" not in errors
+    is_database = "--config.data.path=URL" in arguments
+    assert status == 1 and "secret" not in errors
+    assert ("cannot read demo://" if is_database else "must be a local path") in errors
     assert not list(tmp_path.iterdir())
 
 
