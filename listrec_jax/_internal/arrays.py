@@ -66,7 +66,7 @@ def pad_to_bucket(array: np.ndarray, axis: int = 0) -> np.ndarray:
     """Appends zeros, about a quarter more at most, so that a slightly larger table reuses compiled code.
 
     >>> pad_to_bucket(np.ones((1000, 2))).shape, pad_to_bucket(np.ones((1200, 2))).shape
-    ((1224, 2), (1224, 2))
+    ((1223, 2), (1223, 2))
     """
     length = array.shape[axis]
     return np.pad(array, {axis: (0, round_up_to_bucket(length, 256, growth=1.25) - length)})

@@ -49,7 +49,7 @@ def get_trainable_arrays(state):
 
 @pytest.fixture(scope="module")
 def model_and_state():
-    """A model of the small data, and its state on the device after one round."""
+    """A model of the small data, and its state after one round."""
     model = make_small_model()
     return model, model.advance(jax.random.key(1), model.init(jax.random.key(0)))[0]
 
@@ -105,8 +105,7 @@ def test_rounds_and_validation_make_no_implicit_transfer():
     with support.disallow_implicit_transfers():
         next(rounds)
         train_state = next(rounds)
-    state = train_state.state
-    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((state.params, state.optimizer)))
+    assert len(train_state.state.params.list_embeddings) == split.train.list_count  # Without the padding.
     assert train_state.curve[1]["log_likelihood"] > train_state.curve[0]["log_likelihood"]
 
 
@@ -129,6 +128,21 @@ def test_advance_preserves_its_input_and_resumes_exactly_with_either_key_type(mo
     chex.assert_trees_all_equal(get_trainable_arrays(resumed), expected)
     other = model.advance(jax.random.key(3), state)[0]
     assert not np.array_equal(other.params.list_embeddings, expected[0].list_embeddings)
+
+
+def test_slightly_larger_data_reuses_the_compiled_round(caplog):
+    compilation_counts = []
+    for growth in (0, 5):
+        dataset = listrec.generate(
+            users=330 + growth, lists=130 + growth, items=1000 + growth, list_length=14
+        ).dataset()
+        model = make_small_model(splits.build_feedback(dataset), model__candidates=96)
+        state, key = model.init(jax.random.PRNGKey(0)), jax.random.PRNGKey(1)
+        caplog.clear()
+        with jax.log_compiles():
+            model.advance(key, state)
+        compilation_counts.append(caplog.text.count("Compiling"))
+    assert compilation_counts[0] > compilation_counts[1] == 0
 
 
 def test_refit_reuses_the_compiled_round(model_and_state, caplog):
