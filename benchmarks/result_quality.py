@@ -59,7 +59,7 @@ class Benchmark:
         users = np.flatnonzero(csr.count_per_row(ground_truth))
         run, user_ids = self.load_run(), catalog.users.ids.take(users).to_pylist()
         for weight in (2, 1, 0.75, 0.5, 0.25, 0):
-            results = run.recommend(user_ids, k=K, popularity_weight=weight)
+            results = run.recommend(user_ids, k=K, popularity_weight=weight, distinct=False)
             ranked = results.list_id.map(catalog.lists.index).to_numpy(int).reshape(-1, K)
             recall = compute_metrics_at_k(ranked, ground_truth[users], K)["recall"].mean()
             coverage = len(np.unique(ranked)) / len(split.train.nonempty_lists)
@@ -73,7 +73,7 @@ class Benchmark:
         }
 
         def compute_hit_rate(prefix: str) -> float:
-            results = run.recommend(items=histories, k=K)
+            results = run.recommend(items=histories, k=K, distinct=False)
             original_ids = results.user_id.str.removeprefix("reader of ")
             return (results.list_id == prefix + original_ids).sum() / len(contents)
 
@@ -81,7 +81,7 @@ class Benchmark:
         add_copies(run, contents)
         copy_rate = compute_hit_rate("copy of ")
         # Copies should not take more of the ordinary users' results than their originals do.
-        list_ids = run.recommend(run.users[::10], k=K).list_id
+        list_ids = run.recommend(run.users[::10], k=K, distinct=False).list_id
         fractions = list_ids.isin(list(contents)).mean(), list_ids.str.startswith("copy of ").mean()
         yield original_rate, copy_rate, copy_rate / original_rate, *fractions
 
@@ -91,7 +91,7 @@ class Benchmark:
         results = run.similar_lists(all_lists=True)
         commonest_fraction = results.list_id.value_counts().iloc[0] / run.lists.recommendable.sum()
         add_copies(run, contents)
-        results = run.similar_lists(list(contents), k=3)
+        results = run.similar_lists(list(contents), k=3, distinct=False)
         copy_fraction = (results.list_id == "copy of " + results.query_list_id).sum() / len(contents)
         yield commonest_fraction, copy_fraction, seconds
 
