@@ -66,7 +66,9 @@ class Evidence:
             return False
         list_words = set(split_words(self._catalog.lists.short_titles[list_index].as_py()))
         items = csr.get_row(self._data.list_items, list_index)[0]
-        titles = item_titles.take(items[~self._is_private_item[items]][:MAX_SAMPLE_SIZE]).to_pylist()
+        is_private = self._is_private_item.take(items)
+        public_items = items[~is_private]
+        titles = item_titles.take(public_items[:MAX_SAMPLE_SIZE]).to_pylist()
         return (bool(list_words) and list_words <= words) or any(
             _share_most_words(words, title) for title in titles
         )
@@ -74,7 +76,7 @@ class Evidence:
     def _occurs_with_list(self, item: int, list_index: int) -> bool:
         """Returns whether several public lists have both the item and a good part of the list."""
         lists = csr.get_row(self._data.item_lists, item)[0]
-        lists = lists[self._catalog.recommendable[lists]][:MAX_SAMPLE_SIZE]
+        lists = lists.compress(self._catalog.recommendable.take(lists))[:MAX_SAMPLE_SIZE]
         if len(lists) < MIN_SHARED_COUNT:
             return False
         contents, items = self._data.list_items[lists], csr.get_row(self._data.list_items, list_index)[0]

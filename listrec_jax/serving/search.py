@@ -104,7 +104,8 @@ class _Match(NamedTuple):
         """Returns [items] the weighted sum of the rows of the lists with the most similar texts."""
         lists = np.flatnonzero(self.list_cosines)
         if len(lists) > SOURCE_LIST_COUNT:
-            lists = lists[arrays.select_top_k(self.list_cosines[None, lists], SOURCE_LIST_COUNT)[1][0]]
+            _, (columns,) = arrays.select_top_k(self.list_cosines[None, lists], SOURCE_LIST_COUNT)
+            lists = lists[columns]
         return self.list_cosines[lists] ** COSINE_POWER @ list_items[lists]
 
     def compute_profile(self, list_vectors: csr_array) -> np.ndarray:
@@ -222,7 +223,8 @@ def add_title_term(snapshot: Snapshot, request: EncodedRequest, text: str) -> Sn
     profile /= profile.max()
     if (scores := _score_history(snapshot, request.histories)) is not None:
         # The title can raise an item by as much as the model's first result is ahead of its hundredth.
-        top_scores = np.sort(scores[request.mask.to_dense()[0]])[-100:]
+        (is_eligible,) = request.mask.to_dense()
+        top_scores = np.sort(scores.compress(is_eligible))[-100:]
         profile *= np.ptp(top_scores) if len(np.unique(top_scores)) > 1 else 1
     members = {"model": Member(data, snapshot.model), "title": Member(data, _TitleModel(data, profile))}
     prepared_state = {"model": snapshot.prepared_state, "title": None}
