@@ -62,7 +62,6 @@ PUBLIC_METHODS = {
             "Catalog",
             "CatalogMapping",
             "Corpus",
-            "DeviceScores",
             "ExportTimes",
             "Pairs",
             "Ranking",

@@ -55,7 +55,6 @@ if TYPE_CHECKING:
     from listrec_jax.reporting.tables import CaptionedTable as CaptionedTable
     from listrec_jax.reporting.verdict import Verdict as Verdict
     from listrec_jax.retrieval.masks import Mask as Mask
-    from listrec_jax.retrieval.scores import DeviceScores as DeviceScores
     from listrec_jax.retrieval.scores import Ranking as Ranking
     from listrec_jax.retrieval.scores import Scores as Scores
     from listrec_jax.serving.embeddings import Embeddings as Embeddings
@@ -123,7 +122,6 @@ _EXPORT_MODULES = {
     "Publication": "experiments.publish",
     "Embeddings": "serving.embeddings",
     "CaptionedTable": "reporting.tables",
-    "DeviceScores": "retrieval.scores",
     "Verdict": "reporting.verdict",
     "Profiles": "data.profiles",
     "AttributeEncoder": "data.features",

@@ -62,14 +62,19 @@ def round_up_to_bucket(size: int, minimum: int = 8, growth: float = 2) -> int:
     return bucket_size
 
 
+def round_down_to_power_of_two(size: int) -> int:
+    return 1 << (max(size, 1).bit_length() - 1)
+
+
 def pad_to_bucket(array: np.ndarray, axis: int = 0) -> np.ndarray:
     """Appends zeros, about a quarter more at most, so that a slightly larger table reuses compiled code.
 
     >>> pad_to_bucket(np.ones((1000, 2))).shape, pad_to_bucket(np.ones((1200, 2))).shape
     ((1223, 2), (1223, 2))
     """
-    length = array.shape[axis]
-    return np.pad(array, {axis: (0, round_up_to_bucket(length, 256, growth=1.25) - length)})
+    widths = np.zeros((array.ndim, 2), int)
+    widths[axis, 1] = round_up_to_bucket(array.shape[axis], 256, growth=1.25) - array.shape[axis]
+    return np.pad(array, widths)
 
 
 @overload
@@ -138,33 +143,11 @@ def run_fori_loop[T](step_count: int, body: Callable[[int | jax.Array, T], T], s
     return lax.fori_loop(0, step_count, body, state)
 
 
-def select_top_k(scores: Array, k: int) -> tuple[Array, Array]:
-    """Returns the `k` largest values of each float32 row and their columns. Ties go to the lower column."""
-    if not isinstance(scores, np.ndarray):
-        return lax.top_k(scores, k)
-    # One int64 sort key holds the value, in descending order, and the column.
-    bits = scores.view(np.int32)
-    descending = np.where(bits < 0, bits & 0x7FFFFFFF, -bits)
-    keys = descending.astype(np.int64) << 32 | np.arange(scores.shape[1])
-    columns = np.sort(np.partition(keys, k - 1)[:, :k]) & 0xFFFFFFFF
-    return scores[np.arange(len(scores))[:, None], columns], columns
-
-
 def multiply_matrices(left: Array, right: Array) -> Array:
     """Returns `left @ right`, in full float32 precision on every device."""
     if isinstance(left, np.ndarray):
         return left @ right
     return jnp.matmul(left, right, precision="highest")  # The default on a GPU is TF32.
-
-
-def compute_dot_products(queries: Array, table: Array) -> Array:
-    """Returns `queries @ table.T`, with exactly equal scores for equal rows of `table`."""
-    if not isinstance(queries, np.ndarray):
-        return multiply_matrices(queries, table.T)
-    # BLAS sums the last rows of a float32 product in a different order, which would break their ties.
-    if len(queries) <= 4:
-        return np.vecdot(queries[:, None], table)
-    return (queries.astype(np.float64) @ table.T.astype(np.float64)).astype(np.float32)
 
 
 def replace_rows(table: np.ndarray, indices: np.ndarray, rows: Array) -> np.ndarray:

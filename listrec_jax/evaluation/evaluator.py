@@ -24,7 +24,7 @@ from listrec_jax.evaluation.metric_registry import (
 )
 from listrec_jax.evaluation.significance import WEIGHT_COLUMNS
 from listrec_jax.retrieval.masks import Mask
-from listrec_jax.retrieval.scores import Ranking, ScoreBlock, ScoreCallback
+from listrec_jax.retrieval.scores import Ranking, ScoreCallback
 
 POPULARITY_BANDS = ("tail", "middle", "head")  # Each band of lists has a third of the training follows.
 BAND_CUTOFF = 20  # The k of the recall that is reported for each band.
@@ -237,7 +237,7 @@ class Evaluator:
         known = sum(held_out[1:], start=held_out[0])
         pair_counts = np.zeros((len(histories), 2), np.int64)
 
-        def count_pairs(rows: np.ndarray, scores: ScoreBlock) -> None:
+        def count_pairs(rows: np.ndarray, scores: np.ndarray) -> None:
             pair_counts[rows] = metrics.count_auc_pairs(scores, ground_truth[rows], known[rows])
 
         k = min(max(self.cutoffs), self.split.train.list_count)

@@ -4,18 +4,14 @@
 [users, lists] with a positive value for each held-out list.
 """
 
-from typing import NamedTuple
+import itertools
 
-import jax
 import numpy as np
 from scipy.sparse import csr_array
 
-from listrec_jax._internal import arrays, csr
-from listrec_jax.retrieval.scores import PADDING_INDEX, ScoreBlock
-from listrec_jax.retrieval.sharding import Entries, make_sharded_kernel
-from listrec_jax.types import Array
-
-CHUNKS_PER_BLOCK = 8  # On a device, AUC compares block rows / CHUNKS_PER_BLOCK positives at a time.
+from listrec_jax._internal import csr
+from listrec_jax.retrieval.scores import PADDING_INDEX
+from listrec_jax.retrieval.selection import LOWEST_SCORE
 
 
 def gather_relevance(ranked: np.ndarray, ground_truth: csr_array) -> np.ndarray:
@@ -74,55 +70,26 @@ def compute_catalog_coverage(ranked: np.ndarray, candidate_mask: np.ndarray) -> 
     return int(recommended_count) / int(candidate_mask.sum())
 
 
-class _AucInputs(NamedTuple):
-    scores: Array  # [users, lists], −∞ where masked
-    positives: Entries  # one tile
-    known: Entries  # one tile
-
-
-def _count_negatives(_: None, inputs: _AucInputs, *, chunk_size: int) -> Array:
-    """Returns [1, positives, 2]: the negatives that each positive outscores, and all those of its user."""
-    xp = arrays.get_namespace(inputs.scores)
-    positive_rows = inputs.positives.rows.reshape(-1, chunk_size)
-    positive_scores = inputs.scores[positive_rows, inputs.positives.columns.reshape(-1, chunk_size)]
-    negative_scores = arrays.set_at(inputs.scores.copy(), tuple(inputs.known), -np.inf)
-
-    def count_chunk(chunk: int | jax.Array, counts: Array) -> Array:
-        is_lower = negative_scores[positive_rows[chunk]] < positive_scores[chunk][:, None]
-        return arrays.set_at(counts, chunk, is_lower.sum(axis=1, dtype=np.int32))
-
-    chunk_count = xp.sum(positive_rows[:, 0] < len(inputs.scores))  # The other chunks are padding.
-    counts = arrays.run_fori_loop(chunk_count, count_chunk, xp.zeros(positive_rows.shape, np.int32))
-    masked_counts = (negative_scores == -np.inf).sum(axis=1, dtype=np.int32)[positive_rows]
-    pair_counts = xp.stack(
-        [xp.maximum(counts - masked_counts, 0), inputs.scores.shape[1] - masked_counts], axis=-1
-    )
-    return pair_counts.reshape(1, positive_rows.size, 2)
-
-
-def count_auc_pairs(scores: ScoreBlock, ground_truth: csr_array, known: csr_array) -> np.ndarray:
+def count_auc_pairs(scores: np.ndarray, ground_truth: csr_array, known: csr_array) -> np.ndarray:
     """Counts each user's pairs of a held-out list and a negative.
 
     Args:
-        scores: [users, lists] float32, −∞ where masked. Device scores stay on the devices.
+        scores: [users, lists] float32, −∞ where masked. Those of the `known` lists are overwritten.
         ground_truth: [users, lists] the held-out lists.
         known: [users, lists] the lists held out in any split. A negative is neither known nor masked.
 
     Returns:
         [users, 2] int64: the pairs in which the held-out list scores strictly higher, and all pairs.
     """
-    if isinstance(scores, np.ndarray):
-        inputs = _AucInputs(scores, Entries.from_csr(ground_truth), Entries.from_csr(known))
-        counts = _count_negatives(None, inputs, chunk_size=1)[0]
-    else:
-        device_count = jax.local_device_count()
-        shard_size = len(scores.padded) // device_count
-        positives = Entries.from_csr_padded(ground_truth, device_count, shard_size)
-        inputs = _AucInputs(
-            scores.padded, positives, Entries.from_csr_padded(known, device_count, shard_size)
+    positive_scores = scores[csr.get_entry_rows(ground_truth), ground_truth.indices]
+    scores[csr.get_entry_rows(known), known.indices] = -np.inf
+    counts = np.zeros((len(scores), 2), np.int64)
+    for row, (start, stop) in enumerate(itertools.pairwise(ground_truth.indptr.tolist())):
+        row_scores = scores[row]
+        pair_count = (stop - start) * np.count_nonzero(row_scores > -np.inf)
+        wrong_count = sum(
+            np.count_nonzero(row_scores >= score)
+            for score in np.maximum(positive_scores[start:stop], LOWEST_SCORE)
         )
-        kernel = make_sharded_kernel(_count_negatives, chunk_size=max(1, shard_size // CHUNKS_PER_BLOCK))
-        counts = jax.device_get(kernel(None, inputs))[positives.rows < shard_size]
-    totals = np.zeros((ground_truth.shape[0], 2), np.int64)
-    np.add.at(totals, csr.get_entry_rows(ground_truth), counts)
-    return totals
+        counts[row] = pair_count - wrong_count, pair_count
+    return counts

@@ -10,14 +10,13 @@ from listrec_jax._internal import csr, parallel
 from listrec_jax.evaluation import metrics
 from listrec_jax.models.calibration import GROUP_COUNT
 from listrec_jax.retrieval.masks import Mask
-from listrec_jax.retrieval.scores import Scores
-from listrec_jax.retrieval.top_k import get_host_block_size
+from listrec_jax.retrieval.scores import Scores, split_into_blocks
+from listrec_jax.retrieval.selection import select_top_lists
 
 CUTOFF = 20  # The weights maximize NDCG at this rank.
 MEMBER_TOP_COUNT = 60  # The lists of each member that are reranked.
 STANDARD_ERROR_COUNT = 2  # A significant change raises NDCG by this many standard errors.
 MAX_CHANGE_COUNT = 8
-SEGMENT_SIZE = 32
 # The grids are in units of the distance from the first to the `CUTOFF`th score.
 WEIGHT_GRID = np.append(0, 2 ** np.arange(-4, 2.1, 0.5))
 OFFSET_GRID = np.append(0, 2 ** np.arange(-3, 3.1, 0.25))
@@ -57,21 +56,22 @@ def collect_candidates(
 
     def collect_block(rows: np.ndarray) -> tuple[np.ndarray, ...]:
         blocks = [scores.compute_block(rows) for scores in all_scores]
-        is_eligible = mask.take_rows(rows).to_dense()
-        masked = [np.where(is_eligible, block, -np.inf) for block in blocks]
-        tops = [lists[_find_top_columns(masked[0].take(lists, axis=1), CUTOFF)] for lists in group_lists]
+        rows_mask = mask.take_rows(rows)
+        for block in blocks:
+            rows_mask.apply_to_scores(block)
+        tops = [lists[_find_top_columns(blocks[0].take(lists, axis=1), CUTOFF)] for lists in group_lists]
         if len(blocks) > 1:
-            tops += [_find_top_columns(block, MEMBER_TOP_COUNT) for block in masked]
+            tops += [_find_top_columns(block, MEMBER_TOP_COUNT) for block in blocks]
         lists = np.sort(np.hstack(tops), axis=1)
-        is_valid = np.take_along_axis(is_eligible, lists, axis=1) & (np.diff(lists, prepend=-1) > 0)
         terms = [np.take_along_axis(block, lists, axis=1) for block in blocks]
+        is_valid = (terms[0] > -np.inf) & (np.diff(lists, prepend=-1) > 0)
+        terms = [np.where(is_valid, values, 0) for values in terms]
         terms += [groups[lists] == group for group in range(GROUP_COUNT)]
         is_hit = is_valid & (metrics.gather_relevance(lists, ground_truth[rows]) > 0)
         return np.stack(terms, axis=1, dtype=np.float32), is_valid, is_hit
 
     user_count, list_count = ground_truth.shape
-    block_size = get_host_block_size(list_count)
-    row_blocks = np.split(np.arange(user_count), range(block_size, user_count, block_size))
+    row_blocks = split_into_blocks(np.arange(user_count), list_count)
     terms, is_valid, is_hit = map(
         np.concatenate, zip(*parallel.map_in_threads(collect_block, row_blocks), strict=True)
     )
@@ -81,18 +81,8 @@ def collect_candidates(
 
 
 def _find_top_columns(scores: np.ndarray, count: int) -> np.ndarray:
-    """The top columns lie in the segments with the largest maxima, which cost far less than a selection."""
-    row_count, width = scores.shape
-    columns = np.arange(width)[None]
-    if width > 2 * SEGMENT_SIZE * count:
-        segment_count = width // SEGMENT_SIZE  # A segment has every `segment_count`th column.
-        end = segment_count * SEGMENT_SIZE
-        maxima = scores[:, :end].reshape(row_count, SEGMENT_SIZE, segment_count).max(axis=1)
-        segments = np.argsort(maxima, axis=1)[:, -count:, None]
-        selected = (segments + np.arange(0, end, segment_count)).reshape(row_count, -1)
-        columns = np.hstack([selected, columns[:, end:].repeat(row_count, axis=0)])
-    order = np.argsort(np.take_along_axis(scores, columns, axis=1), axis=1)
-    return np.take_along_axis(columns, order[:, -count:], axis=1)
+    """Returns [rows, count]. A row with too few finite scores repeats column 0."""
+    return select_top_lists(scores, np.arange(scores.shape[1]), count).lists.clip(min=0)
 
 
 def choose_weights(

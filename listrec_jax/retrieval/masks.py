@@ -36,3 +36,12 @@ class Mask(NamedTuple):
         if self.allowed is not None:
             is_eligible[self.restricted] &= self.allowed[self.restricted].toarray() > 0
         return is_eligible
+
+    def apply_to_scores(self, scores: np.ndarray) -> None:
+        """Overwrites the finite `scores` [users, lists] with −∞ where a list is not eligible."""
+        if self.allowed is not None:
+            scores[~self.to_dense()] = -np.inf
+            return
+        if not self.candidate_mask.all():
+            scores += np.where(self.candidate_mask, np.float32(0), np.float32(-np.inf))
+        scores[csr.get_entry_rows(self.excluded), self.excluded.indices] = -np.inf

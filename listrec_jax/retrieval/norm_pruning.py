@@ -134,8 +134,11 @@ def rank_in_bands(rank_band: BandRanker, scores: Scores, mask: Mask, order: np.n
             top = rank_band(
                 band_scores, band_mask, np.argsort(tie_ranks[lists]), k, ranking.scores[users, -1]
             )
-            top_lists = np.where(top.lists == PADDING_INDEX, PADDING_INDEX, lists[top.lists])
-            _merge_rankings(ranking, users, Ranking(top_lists, top.scores), tie_ranks)
+            is_padding = top.lists == PADDING_INDEX
+            update = Ranking(
+                np.where(is_padding, PADDING_INDEX, lists[top.lists]), np.where(is_padding, -np.inf, top.scores)
+            )
+            _merge_rankings(ranking, users, update, tie_ranks)
 
     is_in_small_group = np.zeros(user_count, bool)
     if scores.groups is not None and scores.table_rows is not None:

@@ -1,40 +1,41 @@
 """What a model hands to top-k selection, and the ranking that comes back."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import numpy as np
-from numpy.typing import DTypeLike
 
+from listrec_jax._internal import arrays, forking
 from listrec_jax.errors import ListrecError
 from listrec_jax.types import Array
 
 PADDING_INDEX = -1  # Fills the ranks after the last list that the mask allows.
+BLOCK_CELLS = 3_500_000  # Above 32 MiB for two such arrays, glibc maps fresh pages for every block.
+MIN_COMPILED_CELLS = 2**20  # A smaller product in float64 takes less time than compiling one in float32.
 
 
-@dataclasses.dataclass(frozen=True)
-class DeviceScores:
-    """A block of scores that stays on the devices unless it is converted to a NumPy array."""
-
-    padded: jax.Array  # [padded rows, lists], with the rows divided among this host's devices
-    row_count: int  # The rows from here on are padding, which gives every block the same shape.
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(jax.device_get(self.padded)[: self.row_count], dtype, copy=copy)
+type ScoreCallback = Callable[[np.ndarray, np.ndarray], None]
+"""Receives row indices [rows] and their scores [rows, lists], which are −∞ where masked and which it may
+overwrite. It is called from several threads."""
 
 
-type ScoreBlock = np.ndarray | DeviceScores
-"""Scores [rows, lists], with −∞ for masked lists."""
+def to_host(array: Array) -> np.ndarray:
+    """Returns a NumPy view or copy of `array`, which may be replicated over several hosts."""
+    if isinstance(array, jax.Array):
+        return jax.device_get(array.addressable_data(0) if array.is_fully_replicated else array)
+    return array
 
-type ScoreCallback = Callable[[np.ndarray, ScoreBlock], None]
-"""Receives row indices [rows] and their scores. It is called from several threads."""
+
+def split_into_blocks(rows: np.ndarray, list_count: int) -> list[np.ndarray]:
+    """Returns the blocks for `Scores.compute_block`. A model may cache by block, so all callers agree."""
+    size = arrays.round_down_to_power_of_two(BLOCK_CELLS // list_count)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def check_finite(scores: Array) -> None:
-    """Raises if a host array has NaN or an infinity. Selection would silently leave those lists out."""
-    if isinstance(scores, np.ndarray) and scores.size and not -np.inf < scores.min() <= scores.max() < np.inf:
+def check_finite(scores: np.ndarray) -> None:
+    """Raises if `scores` has NaN or an infinity. Selection would silently leave those lists out."""
+    if scores.size and not -np.inf < scores.min() <= scores.max() < np.inf:
         raise ListrecError("the model gave a score that is NaN or infinite; check its score and its loss")
 
 
@@ -61,19 +62,42 @@ class Scores(NamedTuple):
         return cls(np.zeros((user_count, 1), np.float32), np.zeros((list_count, 1), np.float32), local)
 
     def compute_block(self, rows: np.ndarray) -> np.ndarray:
-        """Returns the scores [rows, lists] of the users at `rows`, on the host."""
-        queries, table = jax.device_get((self.queries, self.table))
-        if self.groups is None or self.table_rows is None:
-            is_zero = self.local is not None and not queries[rows].any()
-            block = 0 if is_zero else queries[rows] @ table.T
-        else:
-            groups = self.groups[rows]
+        """Returns the scores [rows, lists] of the users at `rows`, as a new NumPy array."""
+        queries, table = to_host(self.queries)[rows], to_host(self.table)
+        if self.table_rows is not None:
+            groups = np.zeros(len(rows), int) if self.groups is None else self.groups[rows]
             block = np.empty((len(rows), len(self.table_rows(int(groups[0])))), np.float32)
-            for group in np.unique(groups).tolist():
-                block[groups == group] = queries[rows[groups == group]] @ table[self.table_rows(group)].T
-        return np.asarray(
-            block if self.local is None else jax.device_get(self.local(rows)) + block, np.float32
-        )
+            for group in set(groups.tolist()):
+                group_table = table.take(self.table_rows(group), axis=0)
+                block[groups == group] = _compute_products(queries[groups == group], group_table)
+        elif self.local is None or queries.any():
+            block = _compute_products(queries, table)
+        else:
+            return np.array(to_host(self.local(rows)), np.float32)
+        if self.local is None:
+            return np.require(block, np.float32, "W")
+        return np.add(block, to_host(self.local(rows)), dtype=np.float32)
+
+
+@jax.jit
+def _multiply_on_device(queries: jax.Array, table: jax.Array) -> Array:
+    return arrays.multiply_matrices(queries, table.T)
+
+
+def _compute_products(queries: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Returns `queries @ table.T`, with exactly equal scores for equal rows of `table`.
+
+    BLAS sums the last rows of a float32 product in another order, which would break their ties.
+    """
+    if table.shape[1] == 1:
+        return queries * table.T
+    if len(queries) <= 4:
+        return np.vecdot(queries[:, None], table)
+    if len(queries) * len(table) < MIN_COMPILED_CELLS or not forking.is_usable(forking.JAX):
+        return (queries.astype(np.float64) @ table.T.astype(np.float64)).astype(np.float32)
+    padded = np.resize(queries, (arrays.round_up_to_bucket(len(queries)), queries.shape[1]))
+    with jax.transfer_guard("allow"):
+        return np.asarray(_multiply_on_device(padded, table))[: len(queries)]
 
 
 class Ranking(NamedTuple):

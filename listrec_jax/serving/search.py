@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from listrec_jax._internal import arrays, csr
+from listrec_jax._internal import csr
 from listrec_jax.data.dataset import MAX_TITLE_LENGTH
 from listrec_jax.data.interactions import Feedback, Histories
 from listrec_jax.data.word_index import WordIndex, correct_typo, split_words
@@ -24,6 +24,7 @@ from listrec_jax.models.blend import Blend, Member
 from listrec_jax.models.explanations import Contribution, HistoryTerms, TermReason, repeat_on_list_side
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import Ranking, Scores
+from listrec_jax.retrieval.selection import select_top_lists
 from listrec_jax.retrieval.top_k import rank_top_k
 from listrec_jax.serving import request_ids, results
 from listrec_jax.serving.encoding import EncodedRequest
@@ -104,8 +105,8 @@ class _Match(NamedTuple):
         """Returns [items] the weighted sum of the rows of the lists with the most similar texts."""
         lists = np.flatnonzero(self.list_cosines)
         if len(lists) > SOURCE_LIST_COUNT:
-            _, (columns,) = arrays.select_top_k(self.list_cosines[None, lists], SOURCE_LIST_COUNT)
-            lists = lists[columns]
+            top = select_top_lists(self.list_cosines[None, lists], np.arange(len(lists)), SOURCE_LIST_COUNT)
+            lists = lists.take(top.lists[0])
         return self.list_cosines[lists] ** COSINE_POWER @ list_items[lists]
 
     def compute_profile(self, list_vectors: csr_array) -> np.ndarray:

@@ -1,7 +1,6 @@
 import itertools
 import math
 
-import jax
 import numpy as np
 import pytest
 import rax
@@ -10,16 +9,9 @@ from sklearn.metrics import ndcg_score, precision_score, recall_score, roc_auc_s
 
 from listrec_jax._internal import csr
 from listrec_jax.evaluation import metrics, set_metrics
-from listrec_jax.retrieval.scores import PADDING_INDEX, DeviceScores
+from listrec_jax.retrieval.scores import PADDING_INDEX
 
 NEGATIVE, TEST, VALIDATION, TRAIN = range(4)
-
-
-def put_on_device(scores):
-    return DeviceScores(jax.device_put(np.pad(scores, ((0, 64 - len(scores)), (0, 0)))), len(scores))
-
-
-on_host_and_device = pytest.mark.parametrize("transfer", [np.asarray, put_on_device], ids=["numpy", "jax"])
 
 
 def make_scores(list_count, probabilities=(0.6, 0.2, 0.1, 0.1)):
@@ -66,14 +58,11 @@ def test_mean_popularity_skips_padding():
     )
 
 
-@on_host_and_device
-@pytest.mark.parametrize("list_count", [60, 1000], ids=["default_capacity", "larger_capacity"])
-def test_auc_equals_scikit_learn(transfer, list_count):
-    scores, splits = make_scores(list_count)
+def test_auc_equals_scikit_learn():
+    scores, splits = make_scores(200)
     ground_truth = splits == TEST
     known = ground_truth | (splits == VALIDATION)
-    with jax.transfer_guard("disallow"):
-        counts = metrics.count_auc_pairs(transfer(scores), csr_array(ground_truth), csr_array(known))
+    counts = metrics.count_auc_pairs(scores.copy(), csr_array(ground_truth), csr_array(known))
     ordered_counts, pair_counts = counts.T
     assert pair_counts.tolist() == (ground_truth.sum(axis=1) * (splits == NEGATIVE).sum(axis=1)).tolist()
     expected = [
@@ -83,10 +72,9 @@ def test_auc_equals_scikit_learn(transfer, list_count):
     assert ordered_counts / pair_counts == pytest.approx(expected)
 
 
-@on_host_and_device
-def test_tie_counts_against_auc(transfer):
+def test_tie_counts_against_auc():
     ground_truth = csr.from_rows([[0], []], 3)
-    scores = transfer(np.float32([[1, 1, 0], [1, 1, 0]]))
+    scores = np.float32([[1, 1, 0], [1, 1, 0]])
     assert metrics.count_auc_pairs(scores, ground_truth, ground_truth).tolist() == [[1, 2], [0, 0]]
 
 

@@ -38,7 +38,7 @@ def test_pruned_ranking_equals_stable_sort(monkeypatch, dim, group_count, small_
     mask = Mask(rng.random(LIST_COUNT) < 0.9, csr_array(is_excluded), csr_array(is_allowed), is_restricted)
     order = rng.permutation(LIST_COUNT).astype(np.int32)
 
-    rank_all_lists = mock.Mock(wraps=top_k._rank_all_lists)
+    rank_all_lists = mock.Mock(wraps=top_k._rank_products)
     ranking = norm_pruning.rank_in_bands(rank_all_lists, scores, mask, order, K)
 
     is_eligible = mask.candidate_mask & ~is_excluded & (is_allowed | ~is_restricted[:, None])

@@ -78,7 +78,7 @@ def test_ranking_equals_stable_sort(monkeypatch, backend, list_count, k, is_dens
 def test_accelerator_block_shape_gives_same_ranking(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(parallel, "MIN_DEVICE_CELLS", 0)
-    check_against_stable_sort(3000, 7, is_dense=True, is_on_device=True)
+    check_against_stable_sort(3000, 7, is_dense=False, is_on_device=True)
 
 
 def test_three_devices_give_same_ranking():
@@ -93,11 +93,12 @@ for is_dense in (False, True):
     support.run_python("-c", program, JAX_NUM_CPU_DEVICES="3", JAX_PLATFORMS="cpu")
 
 
-@pytest.mark.parametrize("user_count", [1, 9, 700])
-def test_equal_embeddings_tie_exactly(user_count):
+@pytest.mark.parametrize("user_count", [1, 9, 1100])
+@pytest.mark.parametrize("callback", [None, lambda *_: None], ids=["products", "blocks"])
+def test_equal_embeddings_tie_exactly(user_count, callback):
     rng = np.random.default_rng(0)
     table = np.tile(rng.normal(size=64).astype(np.float32), (1003, 1))
     scores = Scores(rng.normal(size=(user_count, 64)).astype(np.float32), table)
     mask = Mask(np.ones(1003, bool), csr.make_empty(user_count, 1003))
     order = np.arange(1003, dtype=np.int32)[::-1]
-    assert (rank_top_k(scores, mask, order, 5).lists == order[:5]).all()
+    assert (rank_top_k(scores, mask, order, 5, callback).lists == order[:5]).all()
