@@ -13,6 +13,6 @@ def get_config() -> ConfigDict:
     config = load_config("default")
     config.label = "lire_plus"
     config.model.update(get_default_settings("lire_plus"))
-    config.train.update(rounds=12, patience=2, least_gain=0.005)
+    config.train.update(rounds=12, patience=2, least_gain=0.01)
     config.eval.slices = True
     return config

@@ -62,6 +62,11 @@ def round_up_to_bucket(size: int, minimum: int = 8, growth: float = 2) -> int:
     return bucket_size
 
 
+def selects_all_rows(rows: np.ndarray, row_count: int) -> bool:
+    """Returns whether the valid indices `rows` are 0, 1, … `row_count` − 1."""
+    return len(rows) == row_count and (row_count == 1 or bool((rows == np.arange(row_count)).all()))
+
+
 def round_down_to_power_of_two(size: int) -> int:
     return 1 << (max(size, 1).bit_length() - 1)
 

@@ -3,7 +3,6 @@
 A result may share arrays with its argument, so neither may be modified in place.
 """
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -31,8 +30,8 @@ def _build_unchecked(
     values: np.ndarray, columns: np.ndarray, row_starts: np.ndarray, width: int
 ) -> csr_array:
     """Returns a matrix of consistent arrays. SciPy's validation would take a third of a request's time."""
-    matrix = copy.copy(get_shared_empty(len(row_starts) - 1, width))
-    matrix.data, matrix.indices, matrix.indptr = values, columns, row_starts
+    matrix, template = csr_array.__new__(csr_array), get_shared_empty(len(row_starts) - 1, width)
+    vars(matrix).update(vars(template), data=values, indices=columns, indptr=row_starts)
     return matrix
 
 

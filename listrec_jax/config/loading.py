@@ -17,7 +17,7 @@ from listrec_jax.data.tasks import TASKS
 from listrec_jax.errors import ListrecError, make_unknown_name_error
 from listrec_jax.models import registry
 from listrec_jax.storage import files
-from listrec_jax.storage.migrations import format_1_config
+from listrec_jax.storage.migrations import earlier_settings
 
 type ConfigLike = str | os.PathLike[str] | ConfigDict
 """The name of a built-in config, a config file, or a loaded config."""
@@ -132,7 +132,7 @@ def _load_json_config(path: Location) -> ConfigDict:
     config.model = ConfigDict(model_settings)
     config.update({name: stored.pop(name) for name in list(stored) if name not in config})
     config = load_config(
-        config, format_1_config.upgrade_saved_settings(dict(flatten_config(stored)), Path(path))
+        config, earlier_settings.upgrade_saved_settings(dict(flatten_config(stored)), Path(path))
     )
     if "members" in model_settings:  # The blend's own `train` section must not override theirs.
         config.model = ConfigDict(model_settings)

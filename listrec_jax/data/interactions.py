@@ -104,7 +104,7 @@ class Histories:
 
     def take_rows(self, rows: np.ndarray) -> Self:
         """Returns the histories at `rows`."""
-        if len(rows) == len(self) and (rows == np.arange(len(rows))).all():
+        if arrays.selects_all_rows(rows, len(self)):
             return self
         return type(self)(
             self._user_indices[rows],
@@ -141,6 +141,7 @@ class Feedback:
     lists_by_id: np.ndarray | None = None  # List indices sorted by id, if added lists changed that order.
     list_texts: pa.Array | None = None  # [lists] title and description
     unedited: "Feedback | None" = None  # The data as trained, if lists have been edited since.
+    rewritten_lists: frozenset[int] = frozenset()  # The trained lists whose items an edit has changed.
     follow_context: Attributes | None = None  # A row for each entry of `follow_values`.
     list_attributes: Mapping[str, pa.Array] = dataclasses.field(default_factory=dict)  # [lists] text
     profiles: Profiles = NO_PROFILES  # One for each of the people.
@@ -191,11 +192,6 @@ class Feedback:
         return np.arange(self.list_count) >= self.list_count - self.added_list_count
 
     @functools.cached_property
-    def has_edited_items(self) -> np.ndarray:
-        """[trained lists] whether an edit has changed the list's items."""
-        return np.zeros(self.list_count, bool)  # `with_list_items` sets it.
-
-    @functools.cached_property
     def has_known_words(self) -> np.ndarray:
         """[lists] whether the list's text has a word that a nonempty list of the training data has."""
         is_known = np.isin(
@@ -222,6 +218,16 @@ class Feedback:
         """All list indices in the order that resolves exact ties: by falling popularity, then by id."""
         by_id = np.arange(self.list_count) if self.lists_by_id is None else self.lists_by_id
         return by_id[np.argsort(-self.popularity[by_id], kind="stable")].astype(np.int32)
+
+    @functools.cached_property
+    def ranked_nonempty_lists(self) -> np.ndarray:
+        """`nonempty_lists` in `tie_break_order`."""
+        return self.tie_break_order.compress(self.list_lengths.take(self.tie_break_order) > 0)
+
+    @functools.cached_property
+    def is_popular(self) -> np.ndarray:
+        """[lists] whether the list has more followers than the mean nonempty list."""
+        return self.popularity > self.popularity.take(self.nonempty_lists).mean()
 
     @functools.cached_property
     def list_followers(self) -> csr_array:
@@ -356,6 +362,12 @@ class Feedback:
             [len(row) for row in rows], [item for row in rows for item in row], self.item_count
         )
         edits = csr.with_values(edits, csr.get_entry_offsets(edits) + 1).sorted_indices()
+        is_trained = lists < self.trained.list_count
+        trained_lists = lists[is_trained]
+        is_rewritten = csr.count_per_row(edits[is_trained] != self.trained.item_positions[trained_lists]) > 0
+        rewritten_lists = self.rewritten_lists.difference(items_by_list).union(
+            trained_lists[is_rewritten].tolist()
+        )
         edited = dataclasses.replace(
             self,
             item_positions=csr.replace_rows(self.item_positions, lists, edits),
@@ -364,12 +376,9 @@ class Feedback:
             lists_by_id=lists_by_id,
             list_texts=list_texts,
             unedited=self.trained,
+            rewritten_lists=rewritten_lists,
         )
         # The rows of the other lists are taken over, so that an edit costs no more for earlier ones.
-        is_trained, has_edited_items = lists < self.trained.list_count, self.has_edited_items.copy()
-        differences = edits[is_trained] != self.trained.item_positions[lists[is_trained]]
-        has_edited_items[lists[is_trained]] = csr.count_per_row(differences) > 0
-        vars(edited)["has_edited_items"] = has_edited_items
         if "list_words" in vars(self):
             vars(edited)["list_words"] = csr.replace_rows(
                 self.list_words, lists, hash_words(list_texts.take(lists))

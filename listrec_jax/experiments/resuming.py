@@ -10,7 +10,7 @@ from listrec_jax.errors import ListrecError
 from listrec_jax.models import registry
 from listrec_jax.models.blend import Blend
 from listrec_jax.storage.files import JsonObject
-from listrec_jax.storage.migrations import format_1_config
+from listrec_jax.storage.migrations import earlier_settings
 
 # These settings do not affect the result. The data is compared by its content.
 _IGNORED_KEY_PREFIXES = (
@@ -36,7 +36,7 @@ def check_same_data(
     directory: Path, saved: Mapping[str, str], requested: Mapping[str, str], saved_settings: JsonObject
 ) -> None:
     """Raises `ListrecError` if two data fingerprints differ."""
-    unread_names = format_1_config.list_unread_digests(saved_settings)
+    unread_names = earlier_settings.list_unread_digests(saved_settings)
     requested = {
         table: digest for table, digest in requested.items() if table in saved or table not in unread_names
     }
@@ -49,20 +49,19 @@ def check_same_data(
 def get_resume_config(directory: Path, saved: JsonObject, config: ConfigDict) -> ConfigDict:
     """Returns the config with which to continue the experiment whose resume settings are `saved`.
 
-    It is `config`, except that a format 1 experiment keeps the defaults that it started with.
+    It is `config`, except that an experiment of an earlier release keeps the defaults that it started with.
 
     Raises:
         ListrecError: if `config` describes another experiment.
     """
     defaults = _get_default_settings(config.model.name)
-    if format_1_config.is_format_1(saved):
-        requested = get_resume_settings(config)
-        original_defaults = {
-            key: value
-            for key, value in flatten_config(format_1_config.read_defaults(config.model.name))
-            if saved.get(key, value) == value and key in requested and requested[key] == defaults.get(key)
-        }
-        config, saved = load_config(config, original_defaults), original_defaults | saved
+    requested = get_resume_settings(config)
+    original_defaults = {
+        key: value
+        for key, value in flatten_config(earlier_settings.read_defaults(saved, config.model.name))
+        if saved.get(key, value) == value and key in requested and requested[key] == defaults.get(key)
+    }
+    config, saved = load_config(config, original_defaults), original_defaults | saved
     requested = get_resume_settings(config)
     saved = {key: defaults[key] for key in requested if key in defaults} | saved  # Keys added since.
     changes = [

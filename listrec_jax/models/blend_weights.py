@@ -27,19 +27,23 @@ class CandidatePool(NamedTuple):
 
     terms: np.ndarray  # [terms, users, candidates]
     is_valid: np.ndarray  # [users, candidates], False for a repeated or masked list
-    hit_cells: tuple[np.ndarray, ...]  # The user and the column of each held-out candidate.
+    is_hit: np.ndarray  # [users, candidates]
     ideal_dcgs: np.ndarray  # [users]
+
+    def select_users_with_hits(self) -> "CandidatePool":
+        users = self.is_hit.any(axis=1)
+        return CandidatePool(self.terms[:, users], *(field[users] for field in self[1:]))
 
     def sum_terms(self, weights: np.ndarray) -> np.ndarray:
         return np.where(self.is_valid, np.tensordot(weights.astype(np.float32), self.terms, 1), -np.inf)
 
     def compute_ndcg(self, scores: np.ndarray) -> np.ndarray:
         """Returns each user's NDCG for `scores` [users, candidates]. A hit loses every tie."""
-        users = self.hit_cells[0]
-        top_scores = np.sort(scores, axis=1)[:, -CUTOFF - 1 :]
-        ranks = np.count_nonzero(top_scores[users] >= scores[self.hit_cells][:, None], axis=1) - 1
-        discounts = np.append(metrics.compute_discounts(CUTOFF), 0)
-        return np.bincount(users, discounts[ranks], len(self.ideal_dcgs)) / self.ideal_dcgs
+        cells = np.flatnonzero(self.is_hit)
+        users = cells // scores.shape[1]
+        ranks = np.count_nonzero(scores[users] >= scores.take(cells)[:, None], axis=1) - 1
+        discounts = np.append(metrics.compute_discounts(CUTOFF), 0).take(ranks, mode="clip")
+        return np.bincount(users, discounts, len(self.ideal_dcgs)) / self.ideal_dcgs
 
     def measure_spread(self, member: int) -> float:
         """Returns the median distance between a user's first and `CUTOFF`th score, or 1 if all are 0."""
@@ -77,7 +81,7 @@ def collect_candidates(
     )
     hit_limits = csr.count_per_row(ground_truth).clip(1, CUTOFF)
     ideal_dcgs = np.cumsum(metrics.compute_discounts(CUTOFF))[hit_limits - 1]
-    return CandidatePool(terms.swapaxes(0, 1).copy(), is_valid, np.nonzero(is_hit), ideal_dcgs)
+    return CandidatePool(terms.swapaxes(0, 1).copy(), is_valid, is_hit, ideal_dcgs)
 
 
 def _find_top_columns(scores: np.ndarray, count: int) -> np.ndarray:
@@ -98,6 +102,7 @@ def choose_weights(
     grids |= {member_count + group: OFFSET_GRID * unit for group in adjustable_groups}
     changes = [(term, float(f"{value:.3g}")) for term, grid in grids.items() for value in grid]
     initial, weights = weights, weights.astype(float)
+    user_count, pool = len(pool.ideal_dcgs), pool.select_users_with_hits()  # The others always gain 0.
     for _ in range(MAX_CHANGE_COUNT if changes else 0):
         scores = pool.sum_terms(weights)
         baseline, mean_gains = pool.compute_ndcg(scores), []
@@ -105,6 +110,7 @@ def choose_weights(
             gains = (
                 pool.compute_ndcg(scores + np.float32(value - weights[term]) * pool.terms[term]) - baseline
             )
+            gains = np.pad(gains, (0, user_count - len(gains)))
             is_tested = weights[term] == initial[term] and (needs_significance or term >= member_count)
             min_gain = is_tested * STANDARD_ERROR_COUNT * gains.std() / np.sqrt(len(gains))
             mean_gains.append(gains.mean() if gains.mean() > min_gain else 0)

@@ -99,10 +99,8 @@ class EmbeddingModel[Config: EmbeddingConfig](ConfiguredModel[Config]):
 
         Their popularity term is scaled by `histories.popularity_weight`.
         """
-        users = histories.get_user_indices(unknown=0)
-        fold_in_rows = np.flatnonzero(~histories.has_trained_embedding)
-        user_vectors = state.user_vectors[users]
-        for row in fold_in_rows:
+        user_vectors = state.user_vectors[histories.get_user_indices(unknown=0)]
+        for row in (~histories.has_trained_embedding).nonzero()[0]:
             history = histories.take_rows(np.array([row]))
             user_vectors[row] = sum_vector_terms(self.fold_in_user(state, history))
         if histories.popularity_weight != 1:

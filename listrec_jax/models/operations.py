@@ -61,14 +61,12 @@ def find_usable_histories(model: Model, histories: Histories) -> np.ndarray:
     """Returns, for each history, whether it has anything that `model` reads."""
     if hasattr(model, "has_usable_history"):
         return model.has_usable_history(histories)
-    has_items = csr.count_per_row(histories.items) > 0
-    has_lists = csr.count_per_row(histories.lists) > 0
-    has_profile = find_usable_profiles(model, histories.profiles)
-    if model.reads == ("lists",):
-        return has_lists | has_profile
+    is_usable = csr.count_per_row(histories.lists) > 0
     if model.reads == ("items",):
-        has_lists &= model.data.uses_derived_items(histories)
-    return has_items | has_lists | has_profile
+        is_usable &= model.data.uses_derived_items(histories)
+    if model.reads != ("lists",):
+        is_usable |= csr.count_per_row(histories.items) > 0
+    return is_usable | find_usable_profiles(model, histories.profiles)
 
 
 def find_usable_profiles(model: Model, profiles: Profiles) -> np.ndarray | bool:

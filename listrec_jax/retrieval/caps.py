@@ -34,12 +34,12 @@ def rank_with_caps(
     Args:
         rank: Ranks without caps.
         mask: The eligible lists of every query.
-        caps: The limits.
+        caps: At least one limit.
         k: The number of results for each query.
         scores_each_list: False if a score depends on the lists before it, which skipping one invalidates.
     """
     query_count, list_count = mask.excluded.shape
-    if not (caps and query_count):
+    if not query_count:
         return rank(np.arange(query_count), mask, k)
     ranking = Ranking.make_empty(query_count, k)
     depth = min(k + EXTRA_DEPTH, list_count) if scores_each_list else k

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from listrec_jax._internal import csr
+from listrec_jax._internal import arrays, csr
 
 
 class Mask(NamedTuple):
@@ -18,7 +18,7 @@ class Mask(NamedTuple):
 
     def take_rows(self, rows: np.ndarray) -> "Mask":
         """Returns the mask of the users at `rows`."""
-        if len(rows) == self.excluded.shape[0] and (rows == np.arange(len(rows))).all():
+        if arrays.selects_all_rows(rows, self.excluded.shape[0]):
             return self
         if self.allowed is None or self.restricted is None:
             return Mask(self.candidate_mask, self.excluded[rows])

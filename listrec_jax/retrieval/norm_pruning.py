@@ -136,7 +136,8 @@ def rank_in_bands(rank_band: BandRanker, scores: Scores, mask: Mask, order: np.n
             )
             is_padding = top.lists == PADDING_INDEX
             update = Ranking(
-                np.where(is_padding, PADDING_INDEX, lists[top.lists]), np.where(is_padding, -np.inf, top.scores)
+                np.where(is_padding, PADDING_INDEX, lists[top.lists]),
+                np.where(is_padding, -np.inf, top.scores),
             )
             _merge_rankings(ranking, users, update, tie_ranks)
 

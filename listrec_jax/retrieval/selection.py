@@ -34,9 +34,12 @@ def select_top_lists(scores: np.ndarray, order: np.ndarray, k: int) -> Ranking:
             row_finalists[order.compress(row_ties)[k:]] = False
 
     rows, lists = np.divmod(is_finalist.ravel().nonzero()[0], width)
-    values, tie_ranks = scores[rows, lists], np.empty(width, np.int32)
-    tie_ranks[order] = np.arange(width, dtype=np.int32)
-    by_score = np.lexsort((tie_ranks.take(lists), -values, rows))
+    values = scores[rows, lists]
+    by_score = np.lexsort((-values, rows))
+    if ((sorted_values := values.take(by_score))[1:] == sorted_values[:-1]).any():
+        tie_ranks = np.empty(width, np.int32)
+        tie_ranks[order] = np.arange(width, dtype=np.int32)
+        by_score = np.lexsort((tie_ranks.take(lists), -values, rows))
     ranks = np.arange(len(rows)) - rows.searchsorted(rows)
 
     is_result = ranks < k

@@ -33,7 +33,7 @@ class _SourceLifts(NamedTuple):
 
 def select_reference_lists(data: Feedback) -> np.ndarray:
     """Returns nonempty lists at evenly spaced quantiles of popularity."""
-    lists = data.tie_break_order[data.list_lengths[data.tie_break_order] > 0]
+    lists = data.ranked_nonempty_lists
     count = min(REFERENCE_LIST_COUNT, len(lists))
     return lists[(2 * np.arange(count) + 1) * len(lists) // (2 * count)]
 

@@ -77,11 +77,13 @@ def rank_request(
     if histories.popularity_weight != 1 and not operations.has_popularity_term(model):
         raise UnsupportedError(f"the scores of {model.name} have no term for `popularity_weight` to scale")
     is_personalized = operations.find_usable_histories(model, histories)
+    rank_lists = operations.rank_lists
     if not is_personalized.all():
+        rank_lists = rank_with_fallback
         _log_unused_histories(model, snapshot.catalog.task, histories, is_personalized)
 
     def rank_rows(rows: np.ndarray, mask: Mask, depth: int) -> Ranking:
-        return rank_with_fallback(model, snapshot.prepared_state, histories.take_rows(rows), mask, depth)
+        return rank_lists(model, snapshot.prepared_state, histories.take_rows(rows), mask, depth)
 
     end = count_ranks(model, page, len(histories))
     pool_size = min(reranking.get_pool_size(end), model.data.list_count) if variety else end
@@ -103,6 +105,8 @@ def rank_with_filters(
     """Returns the top `k` of `rank` that keep the caps of `request`, without its near-duplicates."""
 
     def rank_capped(rows: np.ndarray, rows_mask: Mask) -> Ranking:
+        if not request.caps:
+            return rank(rows, rows_mask, k)
         return rank_with_caps(
             lambda subset, *arguments: rank(rows[subset], *arguments),
             rows_mask,

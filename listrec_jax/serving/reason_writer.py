@@ -27,13 +27,10 @@ from listrec_jax.serving.snapshot import Snapshot
 class ReasonWriter:
     """Describes the results of one user. A `describe` method returns None if it has no evidence."""
 
-    def __init__(
-        self, snapshot: Snapshot, results: UserResults, user_id: str, is_popular: np.ndarray
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, results: UserResults, user_id: str) -> None:
         self._snapshot, self._model, self._data = snapshot, snapshot.model, snapshot.model.data
         self._results, self._history = results, results.history
         self._user_id = user_id
-        self._is_popular = is_popular
         self._redactor = Redactor(snapshot, results.history)
         self._evidence = Evidence(snapshot, results.history)
 
@@ -89,7 +86,7 @@ class ReasonWriter:
     def _describe_popularity(self, list_index: int) -> Reason | None:
         if list_index >= self._data.list_count - self._data.added_list_count:
             return reason_text.NEW_LIST
-        return reason_text.POPULAR if self._is_popular[list_index] else None
+        return reason_text.POPULAR if self._data.is_popular[list_index] else None
 
     @functools.cached_property
     def _friend_lists(self) -> np.ndarray:

@@ -16,10 +16,9 @@ def build_reasons(snapshot: Snapshot, request: EncodedRequest, result: RankingRe
     reference_lists = select_reference_lists(model.data)
     if not operations.scores_each_list(model):  # A gain in a set has no counterpart outside the set.
         reference_lists = reference_lists[:0]
-    is_popular = model.data.popularity > model.data.popularity[model.data.nonempty_lists].mean()
     writer_class = ItemReasonWriter if snapshot.catalog.task.target == "item" else ReasonWriter
     reasons = []
     for results in iter_user_results(request.histories, result):
-        writer = writer_class(snapshot, results, request.user_ids[results.row].as_py(), is_popular)
+        writer = writer_class(snapshot, results, request.user_ids[results.row].as_py())
         reasons += writer.write_reasons(reference_lists)
     return reasons

@@ -14,9 +14,22 @@ from listrec_jax.serving.encoding import EncodedRequest
 from listrec_jax.serving.ranking import RankingResult
 from listrec_jax.serving.reason_text import Reason
 
-type Column = np.ndarray | pa.LargeStringArray
-
 _SOURCES = pa.array(["popular", "model"], pa.large_string())  # Indexed by `is_personalized`.
+
+
+class TextColumn(NamedTuple):
+    """The rows `indices` of `texts`. Arrow's `take` would be a tenth of a small HTTP request."""
+
+    texts: pa.LargeStringArray
+    indices: np.ndarray
+
+    def tolist(self) -> list[str]:
+        indices = self.indices.tolist()
+        texts = {index: self.texts[index].as_py() for index in set(indices)}
+        return [texts[index] for index in indices]
+
+
+type Column = np.ndarray | TextColumn
 
 
 class ResultTable(NamedTuple):
@@ -33,7 +46,9 @@ class ResultTable(NamedTuple):
     def to_frame(self) -> pd.DataFrame:
         """Returns the columns as a data frame."""
         columns = [
-            column if isinstance(column, np.ndarray) else pd.arrays.ArrowStringArray(column)
+            column
+            if isinstance(column, np.ndarray)
+            else pd.arrays.ArrowStringArray(column.texts.take(column.indices))
             for column in self.columns.values()
         ]
         # Inferring the index and the labels would cost pandas a tenth of a single request.
@@ -51,10 +66,10 @@ def build_list_table(
     `query_lists`, one for each row of `ranking`, adds the first column query_list_id.
     """
     columns: dict[str, Column] = {}
+    rows, _ = cells = (ranking.lists != PADDING_INDEX).nonzero()
     if query_lists is not None:
-        rows, _ = np.nonzero(ranking.lists != PADDING_INDEX)
-        columns[f"query_{catalog.task.target_column}"] = catalog.lists.ids.take(query_lists[rows])
-    return ResultTable(columns | _build_list_columns(catalog, ranking, offset), {})
+        columns[f"query_{catalog.task.target_column}"] = TextColumn(catalog.lists.ids, query_lists[rows])
+    return ResultTable(columns | _build_list_columns(catalog, ranking, cells, offset), {})
 
 
 def build_user_table(
@@ -65,29 +80,31 @@ def build_user_table(
     reasons: list[Reason] | None,
 ) -> ResultTable:
     """Returns the result of `Recommender.recommend`. `reasons` has one element per row."""
-    rows, positions = np.nonzero(result.ranking.lists != PADDING_INDEX)
-    columns: dict[str, Column] = {catalog.task.query_column: request.user_ids.take(rows)}
-    columns |= _build_list_columns(catalog, result.ranking, offset)
-    columns["source"] = _SOURCES.take(result.is_personalized[rows].view(np.int8))
+    rows, _ = cells = (result.ranking.lists != PADDING_INDEX).nonzero()
+    columns: dict[str, Column] = {catalog.task.query_column: TextColumn(request.user_ids, rows)}
+    columns |= _build_list_columns(catalog, result.ranking, cells, offset)
+    columns["source"] = TextColumn(_SOURCES, result.is_personalized[rows].view(np.int8))
     if result.is_reranked:
-        columns["model_score"] = result.pool.scores[rows, result.pool_columns[rows, positions]]
+        columns["model_score"] = result.pool.scores[rows, result.pool_columns[cells]]
     if reasons is not None:
-        columns["reason"] = pa.array([reason.reason for reason in reasons], pa.large_string())
-        columns["reason_type"] = pa.array([reason.reason_type for reason in reasons], pa.large_string())
+        for name in ("reason", "reason_type"):
+            texts = pa.array([getattr(reason, name) for reason in reasons], pa.large_string())
+            columns[name] = TextColumn(texts, np.arange(len(texts)))
         columns["reason_ids"] = np.fromiter((list(reason.reason_ids) for reason in reasons), object)
     return ResultTable(columns, {"skipped": request.skipped_counts})
 
 
-def _build_list_columns(catalog: Catalog, ranking: Ranking, offset: int) -> dict[str, Column]:
-    is_result = ranking.lists != PADDING_INDEX
-    list_indices = ranking.lists[is_result]
+def _build_list_columns(
+    catalog: Catalog, ranking: Ranking, cells: tuple[np.ndarray, ...], offset: int
+) -> dict[str, Column]:
+    list_indices = ranking.lists[cells]
     columns: dict[str, Column] = {
-        "rank": np.nonzero(is_result)[1] + 1 + min(offset, len(catalog.lists)),
-        catalog.task.target_column: catalog.lists.ids.take(list_indices),
-        "score": ranking.scores[is_result],
+        "rank": cells[1] + (1 + min(offset, len(catalog.lists))),
+        catalog.task.target_column: TextColumn(catalog.lists.ids, list_indices),
+        "score": ranking.scores[cells],
     }
     if catalog.lists.has_titles:
-        columns["title"] = catalog.lists.short_titles.take(list_indices)
+        columns["title"] = TextColumn(catalog.lists.short_titles, list_indices)
     return columns
 
 

@@ -54,8 +54,8 @@ class _Catalog(NamedTuple):
 
     list_parts: list[_Part]
     item_index: WordIndex
-    list_vectors: csr_array  # [lists, items] unit vectors of `item_weights`
     item_weights: np.ndarray  # [items] inverse document frequency
+    list_scales: np.ndarray  # [lists] 1 / the norm of the weights of the list's items
 
 
 _catalogs = weakref.WeakKeyDictionary[Feedback, _Catalog]()
@@ -74,8 +74,8 @@ def _get_catalog(snapshot: Snapshot) -> _Catalog:
         _catalogs[trained.data] = _Catalog(
             list_parts,
             WordIndex.from_texts(items.titles),
-            _build_vectors(list_items, item_weights),
             item_weights,
+            _compute_list_scales(list_items, item_weights),
         )
     if data not in _catalogs:
         catalog, texts, trained_texts = (
@@ -88,34 +88,36 @@ def _get_catalog(snapshot: Snapshot) -> _Catalog:
         changed = _Part(WordIndex.from_texts(texts.take(rows), catalog.list_parts[0].words), rows)
         _catalogs[data] = catalog._replace(
             list_parts=[*catalog.list_parts, changed],
-            list_vectors=_build_vectors(data.list_items, catalog.item_weights),
+            list_scales=_compute_list_scales(data.list_items, catalog.item_weights),
         )
     return _catalogs[data]
 
 
-def _build_vectors(list_items: csr_array, item_weights: np.ndarray) -> csr_array:
-    return csr.normalize_rows(csr.scale_entries(list_items, columns=item_weights))
+def _compute_list_scales(list_items: csr_array, item_weights: np.ndarray) -> np.ndarray:
+    return 1 / np.maximum(np.sqrt(list_items @ item_weights**2), csr.MIN_NORM)
 
 
 class _Match(NamedTuple):
     list_cosines: np.ndarray  # [lists] of each list's own text
     item_cosines: np.ndarray  # [items] of each item's title
 
-    def sum_similar_lists(self, list_items: csr_array) -> np.ndarray:
+    def sum_similar_lists(self, list_items: csr_array, list_scales: np.ndarray | None = None) -> np.ndarray:
         """Returns [items] the weighted sum of the rows of the lists with the most similar texts."""
-        lists = np.flatnonzero(self.list_cosines)
+        lists = np.flatnonzero(self.list_cosines > 0)
         if len(lists) > SOURCE_LIST_COUNT:
             top = select_top_lists(self.list_cosines[None, lists], np.arange(len(lists)), SOURCE_LIST_COUNT)
             lists = lists.take(top.lists[0])
-        return self.list_cosines[lists] ** COSINE_POWER @ list_items[lists]
+        weights = self.list_cosines[lists] ** COSINE_POWER
+        return (weights if list_scales is None else weights * list_scales[lists]) @ list_items[lists]
 
-    def compute_profile(self, list_vectors: csr_array) -> np.ndarray:
-        """Returns [items], on the scale of `list_vectors`."""
-        listed_items = self.sum_similar_lists(list_vectors) ** PROFILE_POWER
-        named_items = self.item_cosines**ITEM_COSINE_POWER
-        return _scale_to_norm(listed_items, self.list_cosines.max(initial=0)) + _scale_to_norm(
-            named_items, ITEM_TITLE_WEIGHT * self.item_cosines.max(initial=0)
-        )
+    def compare_items(self, catalog: _Catalog, data: Feedback) -> np.ndarray:
+        """Returns [lists] the product of the profile and the unit vector of the list's item weights."""
+        sums = self.sum_similar_lists(data.list_items, catalog.list_scales)
+        items = np.flatnonzero((sums > 0) | (self.item_cosines > 0))
+        weights, cosines = catalog.item_weights[items], self.item_cosines[items]
+        listed = _scale_to_norm((weights * sums[items]) ** PROFILE_POWER, self.list_cosines.max(initial=0))
+        named = _scale_to_norm(cosines**ITEM_COSINE_POWER, ITEM_TITLE_WEIGHT * cosines.max(initial=0))
+        return catalog.list_scales * ((weights * (listed + named)) @ data.item_lists[items])
 
 
 def _match_text(
@@ -157,7 +159,7 @@ def search_lists(snapshot: Snapshot, request: SearchRequest) -> results.ResultTa
     match = _match_text(
         catalog, request.text, snapshot.context.candidate_mask, ~snapshot.context.is_private_item
     )
-    relevance = match.list_cosines + catalog.list_vectors @ match.compute_profile(catalog.list_vectors)
+    relevance = match.list_cosines + match.compare_items(catalog, data)
     user_id = None if request.user is None else request_ids.parse_id(request.user, "user")
     encoded = snapshot.encode_request(copy_filters(request, users=user_id, fallback=True, include_seen=True))
     is_match = relevance > 0

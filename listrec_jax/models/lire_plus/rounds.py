@@ -19,10 +19,10 @@ from listrec_jax.models.lire_plus import aggregation, objective, sampling
 from listrec_jax.models.lire_plus.config import LirePlusConfig
 from listrec_jax.models.lire_plus.layout import BatchLayout
 from listrec_jax.models.lire_plus.ragged import add_at
-from listrec_jax.models.lire_plus.state import LirePlusParams
+from listrec_jax.models.lire_plus.state import LirePlusParams, map_list_tables
 from listrec_jax.models.lire_plus.training_data import TrainingData
 from listrec_jax.training import listwise
-from listrec_jax.types import Array, Key, PyTree, Scalar
+from listrec_jax.types import Array, Key, Scalar
 
 # Step sizes, relative to that of the list embeddings.
 PROJECTION_STEP_RATIO = 0.6
@@ -101,17 +101,8 @@ def init_optimizer(params: LirePlusParams) -> listwise.OptimizerState[LirePlusPa
 def apply_gradients(settings: RoundSettings, state: RoundState, gradients: LirePlusParams) -> RoundState:
     """Takes one step. A list embedding without a gradient keeps its value, its moments and its average."""
     has_gradient = (gradients.list_embeddings != 0).any(axis=1, keepdims=True)
-
-    def keep_unused_rows(updated: PyTree, previous: PyTree) -> PyTree:
-        if not isinstance(updated, LirePlusParams):
-            return updated
-        rows = jnp.where(has_gradient, updated.list_embeddings, previous.list_embeddings)
-        return dataclasses.replace(updated, list_embeddings=rows)
-
     updated = listwise.apply_gradients(settings.make_optimizer(), *state, gradients)
-    return jax.tree.map(
-        keep_unused_rows, updated, state, is_leaf=lambda node: isinstance(node, LirePlusParams)
-    )
+    return map_list_tables(functools.partial(jnp.where, has_gradient), updated, state)
 
 
 def assign_microbatches(layout: BatchLayout) -> jax.Array:

@@ -95,7 +95,7 @@ def update_overlap_neighbors(data: Feedback, overlaps: csr_array, lists: np.ndar
     """
     list_count, is_added = data.list_count, data.is_added
     is_changed = np.isin(np.arange(list_count), lists)
-    has_own_row = np.pad(data.has_edited_items, (0, data.added_list_count)) | is_changed
+    has_own_row = np.isin(np.arange(list_count), list(data.rewritten_lists)) | is_changed
 
     def find_reverse_entries(matrix: csr_array) -> np.ndarray:
         """Returns [entries] whether each follows from the row of its column, which is one of `lists`."""

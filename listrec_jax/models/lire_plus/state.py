@@ -77,12 +77,13 @@ class LirePlusState:
     optimizer: OptimizerState[LirePlusParams] | None = None
 
 
-def map_list_tables[T](function: Callable[[Any], Array], tree: T) -> T:
+def map_list_tables[T](function: Callable[..., Array], tree: T, *other_trees: T) -> T:
     """Applies `function` to the `list_embeddings` of all parameters and optimizer moments in `tree`."""
 
-    def map_node(node: Any) -> Any:
+    def map_node(node: Any, *others: Any) -> Any:
         if not isinstance(node, LirePlusParams):
             return node
-        return dataclasses.replace(node, list_embeddings=function(node.list_embeddings))
+        tables = (params.list_embeddings for params in (node, *others))
+        return dataclasses.replace(node, list_embeddings=function(*tables))
 
-    return jax.tree.map(map_node, tree, is_leaf=lambda node: isinstance(node, LirePlusParams))
+    return jax.tree.map(map_node, tree, *other_trees, is_leaf=lambda node: isinstance(node, LirePlusParams))

@@ -235,15 +235,14 @@ def _find_covering_lists(data: Feedback) -> RaggedRows:
         return csr.from_pairs(entries, lists, (items.nnz, data.list_count))
 
     covering = csr.build_in_blocks(build_rows, data.follows @ data.list_lengths, budget=2**20)
-    capacity = arrays.round_up_to_bucket(data.consumed.nnz, MIN_ENTRY_CAPACITY)
-    return RaggedRows.from_csr(csr.resize_csr(covering, capacity, data.list_count))
+    return RaggedRows.from_csr(covering)
 
 
 def _build_item_index(index: SignalIndex) -> ItemIndex:
     data, item_lists = index.data, index.data.item_lists
     is_uncovered_only = tuple(signal.is_uncovered_only for signal in index.item_signals)
     list_counts = csr.count_per_row(item_lists)
-    terms_per_user = list_counts * (csr.count_per_column(data.consumed) / data.user_count)
+    terms_per_user = list_counts * (data.item_counts[0] / data.user_count)
     expensive_count = min(int(np.count_nonzero(terms_per_user > DENSE_COLUMN_COST)), MAX_FREQUENT_ITEMS)
     column_count = arrays.round_up_to_bucket(expensive_count, MIN_FREQUENT_ITEMS)
     frequent = np.lexsort((list_counts, terms_per_user))[-column_count:]

@@ -112,7 +112,7 @@ class MultiCbr(EmbeddingModel[MultiCbrConfig]):
         data = self.data
         list_degrees = csr.count_per_column(data.follows)
         if data.consumed.nnz:
-            return list_degrees, csr.count_per_column(data.consumed)
+            return list_degrees, data.item_counts[0]
         return list_degrees, list_degrees @ data.list_items
 
     @functools.cached_property

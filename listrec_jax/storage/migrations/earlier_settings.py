@@ -1,4 +1,4 @@
-"""Interprets the settings that format 1 runs saved. Settings are flat dicts, by dotted key."""
+"""Interprets the settings that earlier releases saved. Settings are flat dicts, by dotted key."""
 
 from pathlib import Path
 
@@ -7,11 +7,13 @@ from listrec_jax.storage import files
 from listrec_jax.storage.files import JsonObject
 
 _DEFAULTS_PATH = Path(__file__).with_name("format_1_defaults.json")
+_FORMAT_2_DEFAULTS = {"lire_plus": {"train": {"least_gain": 0.005}}}  # Only those that have changed.
 
 
-def read_defaults(model_name: str) -> JsonObject:
-    """Returns the tuned `model` and `train` settings of a built-in model's format 1 config."""
-    return files.read_json(_DEFAULTS_PATH).get(model_name, {})
+def read_defaults(saved_settings: JsonObject, model_name: str) -> JsonObject:
+    """Returns the `model` and `train` defaults of a built-in config in the release that saved the run."""
+    defaults = files.read_json(_DEFAULTS_PATH) if is_format_1(saved_settings) else _FORMAT_2_DEFAULTS
+    return defaults.get(model_name, {})
 
 
 def is_format_1(saved_settings: JsonObject) -> bool:
