@@ -70,6 +70,7 @@ if TYPE_CHECKING:
     from listrec_jax.serving.request import SimilarItemsRequest as SimilarItemsRequest
     from listrec_jax.serving.request import SimilarListsRequest as SimilarListsRequest
     from listrec_jax.serving.results import ResultTable as ResultTable
+    from listrec_jax.serving.results import TextColumn as TextColumn
 
 # Each name is imported from its module on first use, so that `--help` does not import JAX.
 _EXPORT_MODULES = {
@@ -136,6 +137,7 @@ _EXPORT_MODULES = {
     "SearchRequest": "serving.request",
     "ResultFilter": "serving.request",
     "ResultTable": "serving.results",
+    "TextColumn": "serving.results",
     "PreviousState": "models.warm_start",
     "CatalogMapping": "data.id_matching",
     "IndexMapping": "data.id_matching",

@@ -74,17 +74,17 @@ class Postgresql:
             "--no-sync",
         ]
         subprocess.run([self.programs / "initdb", *flags], check=True, **self.options)
-        self.start()
+        self.start_process()
 
     def get_url(self, database="postgres"):
         return f"postgresql://site:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def start(self):
+    def start_process(self):
         flags = ["-D", "data", "-p", str(self.port), "-h", "127.0.0.1", "-k", ""]
         self.process = subprocess.Popen([self.programs / "postgres", *flags], **self.options)
         wait_until(lambda: psycopg.connect(self.get_url()).close() or True)
 
-    def stop(self):
+    def stop_process(self):
         """Stops without a checkpoint, as a crash would."""
         self.process.send_signal(signal.SIGQUIT)
         self.process.wait()
@@ -102,7 +102,7 @@ def run_postgresql():
     try:
         yield server
     finally:
-        server.stop()
+        server.stop_process()
         shutil.rmtree(server.directory)
 
 

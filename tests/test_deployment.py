@@ -46,7 +46,7 @@ class Server:
         )
         self.is_killed = False
 
-    def post(self, endpoint, **body):
+    def post_json(self, endpoint, **body):
         """Returns None if the server was killed."""
         try:
             return self.client.post(f"/v1/{endpoint}", json=body)
@@ -54,7 +54,7 @@ class Server:
             assert self.is_killed
             return None
 
-    def kill(self):
+    def kill_process(self):
         self.is_killed = True
         self.process.kill()
 
@@ -82,11 +82,11 @@ def test_no_write_is_lost_and_no_read_fails(postgresql, bucket, cli, tmp_path, m
     def send_requests():
         for index in itertools.takewhile(lambda _: not has_ended.wait(0.03), itertools.count()):
             server = running[index % 2]
-            if response := server.post("recommend", users="u001"):
+            if response := server.post_json("recommend", users="u001"):
                 read_statuses.append(response.status_code)
             # The site's tables never get these users, and only a dislike outlasts later tables.
             event = {"user_id": f"new{index}", "kind": "dislike", "list_id": f"l{index % 100:03}"}
-            if response := server.post("events", events=[event]):
+            if response := server.post_json("events", events=[event]):
                 write_statuses.add(response.status_code)
                 acknowledged.extend([event] * (response.status_code == 204))
 
@@ -100,15 +100,15 @@ def test_no_write_is_lost_and_no_read_fails(postgresql, bucket, cli, tmp_path, m
             run_commands(NEXT_NIGHT)
             assert running[night % 2].client.delete(f"/v1/lists/l11{night}").status_code == 204
             if night == 3:
-                running[0].kill()
+                running[0].kill_process()
                 running[0] = Server(tmp_path / "third", cleanup)
             if night == 6:
-                postgresql.stop()
+                postgresql.stop_process()
                 try:
                     servers.wait_until(lambda: 503 in write_statuses)
                     time.sleep(2)
                 finally:
-                    postgresql.start()
+                    postgresql.start_process()
         assert client.is_alive()
         has_ended.set()
         client.join()
@@ -122,11 +122,11 @@ def test_no_write_is_lost_and_no_read_fails(postgresql, bucket, cli, tmp_path, m
                 )
             )
             for event in acknowledged:
-                response = server.post(
+                response = server.post_json(
                     "recommend", users=event["user_id"], allow=[event["list_id"], "l100"], distinct=False
                 )
                 assert [row["list_id"] for row in response.json()["results"]] == ["l100"]
-            assert not server.post("recommend", allow=[f"l11{night}" for night in range(10)]).json()[
+            assert not server.post_json("recommend", allow=[f"l11{night}" for night in range(10)]).json()[
                 "results"
             ]
     assert len(listrec.load(f"{bucket}/live").withdrawn) == 10

@@ -46,9 +46,7 @@ class _FeatureWeights(NamedTuple):
     """Converts the features of one kind to their part of a list's vector."""
 
     features: np.ndarray  # The sorted columns that any list has.
-    weights: (
-        np.ndarray
-    )  # [features + 1] 0 for a frequent one. The last is that of a feature that no list has.
+    weights: np.ndarray  # [features + 1] 0 for a frequent one. The last is for a feature that no list has.
     added_norm: float  # Squared; see `FeatureKind.shrinkage`.
     scale: float
 

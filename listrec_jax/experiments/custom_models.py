@@ -22,7 +22,8 @@ from listrec_jax.models.hyperparameters import SearchSpace
 from listrec_jax.models.listwise.model import ListwiseParts, make_listwise_model
 from listrec_jax.models.pairwise import PairwiseConfig
 from listrec_jax.models.registry import get_default_settings, register
-from listrec_jax.training.pairwise import RowSelector, select_embedding_rows
+from listrec_jax.training.pairwise import select_embedding_rows
+from listrec_jax.training.pairwise_loop import RowSelector
 from listrec_jax.types import PyTree
 
 TRAINING_SETTINGS = ("step_size", "batch_size", "epochs", "negative_pool")

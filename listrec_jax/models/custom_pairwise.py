@@ -28,7 +28,7 @@ from listrec_jax.models.explanations import Contribution, HistoryTerms, collect_
 from listrec_jax.models.pairwise import PairwiseConfig, PairwiseModel, TrainingPhase, run_round
 from listrec_jax.retrieval.scores import Scores
 from listrec_jax.training.fold_in import FoldInTerm, fold_in_vector
-from listrec_jax.training.pairwise import RowSelector
+from listrec_jax.training.pairwise_loop import RowSelector
 from listrec_jax.types import Key, PyTree
 
 SCORE_BLOCK_CELL_COUNT = 2**22  # Users × lists × width in one call of a custom score.

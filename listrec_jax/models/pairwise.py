@@ -19,14 +19,8 @@ from listrec_jax.models.embedding import EmbeddingConfig, EmbeddingModel
 from listrec_jax.models.hyperparameters import EpochCount, L2Weight, NegativePool, StepSize
 from listrec_jax.training.divergence import check_parameter_bounds
 from listrec_jax.training.fold_in import choose_negatives
-from listrec_jax.training.pairwise import (
-    PairwiseResult,
-    RowSelector,
-    choose_batch_size,
-    count_steps_per_epoch,
-    select_embedding_rows,
-    train_pairwise,
-)
+from listrec_jax.training.pairwise import choose_batch_size, select_embedding_rows, train_pairwise
+from listrec_jax.training.pairwise_loop import PairwiseResult, RowSelector, count_steps_per_epoch
 from listrec_jax.training.sampling import TripleSampler
 from listrec_jax.types import Array, Key, PyTree
 

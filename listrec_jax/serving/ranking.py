@@ -1,6 +1,7 @@
 """Ranks the lists for an encoded request."""
 
 import numbers
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from listrec_jax.serving.request import ResultFilter
 from listrec_jax.serving.snapshot import Snapshot
 
 _BYTES_PER_RESULT = 100
+_logged_models = weakref.WeakSet[Model]()  # A server must not repeat the warning for every request.
 
 
 class RankingResult(NamedTuple):
@@ -134,7 +136,8 @@ def _log_unused_histories(
     model: Model, task: Task, histories: Histories, is_personalized: np.ndarray
 ) -> None:
     history_sizes = csr.count_per_row(histories.items) + csr.count_per_row(histories.lists)
-    if history_sizes[~is_personalized].any():
+    if history_sizes[~is_personalized].any() and model not in _logged_models:
+        _logged_models.add(model)
         logger.warning(
             "%s reads only a %s's %s; %ss without any get popular %ss",
             model.name,

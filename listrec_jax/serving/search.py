@@ -218,7 +218,7 @@ def add_title_term(snapshot: Snapshot, request: EncodedRequest, text: str) -> Sn
     data, catalog = snapshot.model.data, _get_catalog(snapshot)
     is_public = ~snapshot.catalog.get_restrictions("list")[1]
     match = _match_text(catalog, text, is_public, snapshot.context.candidate_mask)
-    # Unlike a search, this wants the likeliest items, so it weights neither items nor lists by rarity.
+    # Unlike a search, this needs the likeliest items, so it weights neither items nor lists by rarity.
     counts = match.sum_similar_lists(data.follows)
     profile = counts * (match.list_cosines.max() / (counts.max() or 1)) + match.item_cosines**COSINE_POWER
     if not profile.any():

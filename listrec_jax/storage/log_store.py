@@ -34,9 +34,8 @@ class Cursor(NamedTuple):
 @dataclasses.dataclass(eq=False)
 class LogStore(abc.ABC):
     directory: Location  # The run or the live directory.
-    is_required: bool = (
-        False  # Whether a missing log is an error, since restricted lists would be served again.
-    )
+    # Whether a missing log is an error, since restricted lists would be served again.
+    is_required: bool = False
 
     # For how many seconds a reader may go on with the entries that it has, while the store cannot be read.
     max_staleness: ClassVar[float] = 0

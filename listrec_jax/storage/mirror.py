@@ -38,9 +38,8 @@ class _Mirror:
         self.remote, self.path = remote, path
         self._token = secrets.token_hex(16).encode()
         self._downloaded: Mapping[str, ObjectInfo] = {}
-        self._uploaded: dict[
-            str, _Signature | None
-        ] = {}  # By each key in the bucket, the local file it equals.
+        # By each key in the bucket, the local file that it equals.
+        self._uploaded: dict[str, _Signature | None] = {}
 
     def claim_directory(self) -> None:
         keys = self.remote.list_objects().keys()

@@ -13,7 +13,7 @@ from listrec_jax.storage.live_directory import Pointer, SourceRun
 from listrec_jax.storage.log import reconciliation
 from listrec_jax.storage.log.entries import Entry, Field, LogState, ModelVersion
 from listrec_jax.storage.log.erasures import Erasures, Marker
-from listrec_jax.storage.log_store import LogStore
+from listrec_jax.storage.log_store import Cursor, LogStore
 from listrec_jax.storage.run_directory import load_finished_artifact
 from listrec_jax.storage.version_stores import VersionStore, open_versions
 
@@ -25,6 +25,8 @@ class Publisher:
 
     def __init__(self, versions: VersionStore) -> None:
         self._versions, self.live = versions, versions.live
+        self._cursor = Cursor()
+        self._entries: dict[Entry, None] = {}
 
     @property
     def pointer(self) -> Pointer:
@@ -34,9 +36,8 @@ class Publisher:
     def log(self) -> LogStore:
         """Creates the log before the first publication. After that, a missing log is an error."""
         if not self.pointer.versions:
-            self._versions.write_pointer(
-                self.pointer
-            )  # Identifies the directory to the next publisher after a crash.
+            # This identifies the directory to the next publisher after a crash.
+            self._versions.write_pointer(self.pointer)
             if url := log_access.get_store_url():
                 log_access.move_to_database(self.live.path, url)
             elif (file_log := log_access.open_file_log(self.live.path)).read_moved_identity() is None:
@@ -54,7 +55,15 @@ class Publisher:
         )
 
     def read_entries(self) -> list[Entry]:
-        return self.log.read_entries()
+        """Reads only what is new. An entry that another process has removed since may be included."""
+        new_entries, self._cursor = self.log.read_new_entries(self._cursor)
+        self._entries |= dict.fromkeys(new_entries)
+        return list(self._entries)
+
+    def _remove_entries(self, entries: Sequence[Entry]) -> None:
+        self.log.remove_entries(entries)
+        for entry in entries:
+            self._entries.pop(entry, None)
 
     def list_new_entries(self, source: SourceRun, current: FinishedRun | None) -> list[Entry]:
         """Returns what publishing `source` in place of `current` appends to the log."""
@@ -89,7 +98,7 @@ class Publisher:
             self._versions.store_version(
                 version, source.run.directory.path, Erasures([*entries, *new_entries])
             )
-            self.log.remove_entries(reconciliation.list_abandoned_markers(entries, current_version))
+            self._remove_entries(reconciliation.list_abandoned_markers(entries, current_version))
             self.log.append_entries(new_entries)
             self._versions.write_pointer(
                 Pointer([version, *self.pointer.versions][:RETAINED_VERSION_COUNT], version)
@@ -101,10 +110,8 @@ class Publisher:
             self._compact_log(entries)
             for earlier_version in self.pointer.versions[1:]:
                 self._scrub_version(earlier_version, Erasures(entries))
-        except (
-            ListrecError,
-            OSError,
-        ) as error:  # The switch has happened, and the next publication repeats this.
+        except (ListrecError, OSError) as error:
+            # The switch has happened, and the next publication repeats this.
             logger.warning("%s", error)
         return version
 
@@ -149,14 +156,14 @@ class Publisher:
         """Appends the entries of another log, and removes what their markers make void."""
         erasures = Erasures([*(stored_entries := self.read_entries()), *entries])
         self.log.append_entries(erasures.remove_void_entries(entries))
-        self.log.remove_entries(list(filter(erasures.is_void, stored_entries)))
+        self._remove_entries(list(filter(erasures.is_void, stored_entries)))
 
     def _compact_log(self, entries: Sequence[Entry]) -> None:
         versions = [
             ModelVersion(version, run_directory.read_header(self.live.get_run_path(version)).export)
             for version in self.pointer.versions
         ]
-        self.log.remove_entries(reconciliation.list_obsolete_entries(entries, versions))
+        self._remove_entries(reconciliation.list_obsolete_entries(entries, versions))
 
 
 @contextlib.contextmanager

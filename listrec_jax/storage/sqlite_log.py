@@ -125,9 +125,8 @@ class SqliteLog(LogStore):
                     _create_tables(connection)
                     schema.insert_entries(connection, entries)
                 operation(connection)
-            if (
-                removes_text
-            ):  # Even with `secure_delete`, a page can keep an old copy of a row that has moved.
+            # Even with `secure_delete`, a page can keep an old copy of a row that has moved.
+            if removes_text:
                 with _connection_lock, _get_engine(self.path).connect() as connection:
                     connection.exec_driver_sql("VACUUM")
 

@@ -136,10 +136,8 @@ class _BucketVersions(VersionStore):
         """After this publisher's write, no other can name a lower number that its pointer lacks."""
         if not self._has_written:
             return
-        used = {
-            *self.pointer.versions,
-            *self.live.read_pointer().versions,
-        }  # A write that failed may have applied.
+        # A write that failed may have applied.
+        used = {*self.pointer.versions, *self.live.read_pointer().versions}
         unused_keys = [
             key
             for key in (self._path / VERSIONS_DIRECTORY).list_objects()

@@ -36,9 +36,7 @@ class DepthTriples(NamedTuple):
     """The triples on which depths are compared. Users are in groups of similar cost, padded with repeats."""
 
     users: jax.Array  # [groups, users per group]
-    first_positives: (
-        jax.Array
-    )  # [groups, users per group] the offset in the user's row of their first positive
+    first_positives: jax.Array  # Likewise, the offset in the user's row of their first positive
     negative_indices: jax.Array | None  # [groups, negatives] into the sampler's candidates; None for all
 
 

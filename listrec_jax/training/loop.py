@@ -40,16 +40,14 @@ class TrainState:
 class Validation:
     """How to evaluate a state, and when to stop early."""
 
-    compute_metrics: Callable[
-        [PyTree, Sequence[RoundMetrics]], Mapping[str, float]
-    ]  # Given the earlier rounds.
+    # It gets a state and the metrics of the earlier rounds.
+    compute_metrics: Callable[[PyTree, Sequence[RoundMetrics]], Mapping[str, float]]
     metric_name: str
     patience: int
     min_relative_gain: float = 0.0
     is_lower_better: bool = False
-    min_forecast: float = (
-        -np.inf
-    )  # Training stops if `FORECAST_ROUNDS` more like the last would stay below it.
+    # Training stops if `FORECAST_ROUNDS` more like the last would stay below it.
+    min_forecast: float = -np.inf
 
     def get_value(self, metrics: RoundMetrics) -> float:
         """Returns the metric, negated if lower values are better."""

@@ -112,14 +112,14 @@ def test_split_by_time_without_follows_cuts_the_lists():
 
 
 def test_users_without_history_are_counted_beside_the_metrics(cli, tmp_path):
-    newcomers = pd.DataFrame({"user_id": list("abcdefg"), "list_id": "l001", "timestamp": 2 * START})
+    new_users = pd.DataFrame({"user_id": list("abcdefg"), "list_id": "l001", "timestamp": 2 * START})
     follows = make_timed_table()
-    for name, table in make_tables(user_lists=pd.concat([follows, newcomers])).items():
+    for name, table in make_tables(user_lists=pd.concat([follows, new_users])).items():
         table.to_csv(tmp_path / f"{name}.csv", index=False)
     _, output, _ = cli(
         "train", "--config=glb", f"--config.data.path={tmp_path}", f"--workdir={tmp_path / 'run'}"
     )
-    test_start = np.quantile([*follows.timestamp, *newcomers.timestamp], 0.9, method="lower")
+    test_start = np.quantile([*follows.timestamp, *new_users.timestamp], 0.9, method="lower")
     count = 7 + (follows.groupby("user_id").timestamp.min() > test_start).sum()
     assert listrec.load(tmp_path / "run").metrics["test"]["users_without_history"] == count
     for text in (output, (tmp_path / "run" / "report.html").read_text()):

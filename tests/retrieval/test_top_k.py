@@ -8,6 +8,7 @@ from listrec_jax._internal import csr, parallel
 from listrec_jax.evaluation.metrics import count_auc_pairs
 from listrec_jax.retrieval.masks import Mask
 from listrec_jax.retrieval.scores import PADDING_INDEX, Scores
+from listrec_jax.retrieval.selection import select_top_lists
 from listrec_jax.retrieval.top_k import rank_top_k
 
 USER_COUNT = 300
@@ -102,3 +103,19 @@ def test_equal_embeddings_tie_exactly(user_count, callback):
     mask = Mask(np.ones(1003, bool), csr.make_empty(user_count, 1003))
     order = np.arange(1003, dtype=np.int32)[::-1]
     assert (rank_top_k(scores, mask, order, 5, callback).lists == order[:5]).all()
+
+
+@pytest.mark.parametrize("value_count", [1, 3, 10**6])
+@pytest.mark.parametrize(("row_count", "width", "k"), [(1, 5000, 10), (7, 1001, 3), (7, 6, 9)])
+def test_selection_equals_stable_sort(value_count, row_count, width, k):
+    rng = np.random.default_rng(width)
+    scores = rng.integers(-value_count, 0, (row_count, width)).astype(np.float32)
+    scores[rng.random(scores.shape) < np.linspace(0.2, 1, row_count)[:, None]] = -np.inf
+    order = rng.permutation(width)
+    for row_scores, lists in zip(scores, select_top_lists(scores, order, k).lists.tolist(), strict=True):
+        expected = [
+            index
+            for index in sorted(order, key=lambda index: -row_scores[index])
+            if row_scores[index] > -np.inf
+        ]
+        assert lists == (expected + [PADDING_INDEX] * k)[:k]

@@ -90,7 +90,7 @@ def test_server_reads_on_while_the_database_is_down_and_recovers(
     run.withdraw("a")
     app = create_app(run, AccessPolicy.from_address("127.0.0.1", "token"))
     with TestClient(app, "http://localhost", headers={"Authorization": "Bearer token"}) as client:
-        postgresql.stop()
+        postgresql.stop_process()
         try:
             wait_until(lambda: client.get("/healthz").json()["status"] == "stale")
             results = client.post("/v1/recommend", json={"users": "ann"}).json()["results"]
@@ -103,7 +103,7 @@ def test_server_reads_on_while_the_database_is_down_and_recovers(
             wait_until(lambda: client.post("/v1/recommend", json={}).status_code == 503)
             assert client.get("/healthz").status_code == 503
         finally:
-            postgresql.start()
+            postgresql.start_process()
         wait_until(lambda: client.get("/healthz").json().get("status") == "ok")
         assert client.delete("/v1/lists/b").status_code == 204 and run.withdrawn == ["a", "b"]
     assert "last state" in caplog.text and PASSWORD not in caplog.text

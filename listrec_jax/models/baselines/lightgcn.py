@@ -35,7 +35,7 @@ from listrec_jax.models.embedding import (
 from listrec_jax.models.hyperparameters import EpochCount, L2Weight, SearchSpace, StepSize
 from listrec_jax.models.pairwise import run_round
 from listrec_jax.models.warm_start import PreviousState, transfer_arrays
-from listrec_jax.training.pairwise import NEGATIVES_PER_GROUP, POSITIVES_PER_GROUP
+from listrec_jax.training.pairwise_loop import NEGATIVES_PER_GROUP, POSITIVES_PER_GROUP
 from listrec_jax.training.sampling import Triples, TripleSampler, sample_triples
 from listrec_jax.types import Array, Key, PyTree, Scalar
 

@@ -235,7 +235,10 @@ def _find_covering_lists(data: Feedback) -> RaggedRows:
         return csr.from_pairs(entries, lists, (items.nnz, data.list_count))
 
     covering = csr.build_in_blocks(build_rows, data.follows @ data.list_lengths, budget=2**20)
-    return RaggedRows.from_csr(covering)
+    row_capacity = arrays.round_up_to_bucket(
+        data.consumed.nnz, MIN_ENTRY_CAPACITY
+    )  # As coarse as the pairs'.
+    return RaggedRows.from_csr(csr.resize_csr(covering, row_capacity, data.list_count))
 
 
 def _build_item_index(index: SignalIndex) -> ItemIndex:

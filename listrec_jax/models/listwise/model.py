@@ -69,9 +69,8 @@ class ListwiseModel(ConfiguredModel[ListwiseConfig]):
                 f"{self.name} needs a history of at least two entries, but this data has none"
             )
         histories = self.data.get_histories(users)
-        return histories.get_ordered("lists"), histories.get_ordered(
-            "items"
-        ) if "items" in self.reads else None
+        items = histories.get_ordered("items") if self.module.reads_items else None
+        return histories.get_ordered("lists"), items
 
     def init(self, key: Key) -> ListwiseState:
         config = self.config
