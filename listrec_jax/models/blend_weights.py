@@ -47,8 +47,10 @@ class CandidatePool(NamedTuple):
 
     def measure_spread(self, member: int) -> float:
         """Returns the median distance between a user's first and `CUTOFF`th score, or 1 if all are 0."""
-        top_scores = np.sort(np.where(self.is_valid, self.terms[member], -np.inf), axis=1)[:, -CUTOFF:]
-        distances = top_scores[:, -1] - np.where(np.isfinite(top_scores), top_scores, np.inf).min(axis=1)
+        scores: np.ndarray = np.where(self.is_valid, self.terms[member], -np.inf)
+        top_scores: np.ndarray = np.sort(scores, axis=1)[:, -CUTOFF:]
+        finite_scores: np.ndarray = np.where(np.isfinite(top_scores), top_scores, np.inf)
+        distances: np.ndarray = top_scores[:, -1] - finite_scores.min(axis=1)
         return float(np.median(distances[distances > 0])) if (distances > 0).any() else 1.0
 
 

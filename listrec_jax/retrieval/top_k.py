@@ -50,7 +50,8 @@ def _rank_products(scores: Scores, mask: Mask, order: np.ndarray, k: int, min_sc
 
 def _should_prune(mask: Mask, k: int) -> bool:
     """Returns whether to prune by norm. Pruning is host work, for which an accelerator would wait."""
-    if norm_pruning.count_bands(*mask.excluded.shape, k) < 2:
+    user_count, list_count = mask.excluded.shape
+    if norm_pruning.count_bands(user_count, list_count, k) < 2:
         return False
     return not forking.is_usable(forking.JAX) or jax.default_backend() == "cpu"
 
@@ -70,11 +71,12 @@ def rank_top_k(
         k: The number of results for each user.
         callback: Receives every block of masked scores.
     """
-    scores = scores._replace(queries=to_host(scores.queries), table=to_host(scores.table))
-    if len(scores.queries) == 1 or scores.local is not None or callback is not None:
+    queries, table = to_host(scores.queries), to_host(scores.table)
+    scores = scores._replace(queries=queries, table=table)
+    if len(queries) == 1 or scores.local is not None or callback is not None:
         return _rank_on_host(scores, mask, order, k, callback)
-    check_finite(scores.queries)  # The host checks each score, but devices and pruning do not.
-    check_finite(scores.table)
+    check_finite(queries)  # The host checks each score, but devices and pruning do not.
+    check_finite(table)
     if _should_prune(mask, k):
         return norm_pruning.rank_in_bands(_rank_products, scores, mask, order, k)
-    return _rank_products(scores, mask, order, k, np.full(len(scores.queries), -np.inf, np.float32))
+    return _rank_products(scores, mask, order, k, np.full(len(queries), -np.inf, np.float32))

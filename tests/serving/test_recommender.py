@@ -207,3 +207,10 @@ def test_moved_run_serves_without_its_input_in_a_new_process(tmp_path):
 def test_held_out_follows_stay_hidden_without_refit(tmp_path):
     run = support.train_run("bpr", support.make_small_dataset(), tmp_path, refit=False)
     assert run.recommend(all_users=True, k=200).merge(support.make_small_tables()["user_lists"]).empty
+
+
+def test_unused_history_is_logged_once(get_trained_workdir, caplog):
+    run = listrec.load(get_trained_workdir("bpr"))
+    for item_id in run.items.item_id[:2]:
+        assert set(run.recommend(items=item_id).source) == {"popular"}
+    assert caplog.text.count("bpr reads only a user's lists") == 1
