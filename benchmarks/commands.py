@@ -59,17 +59,22 @@ def time_training(
 def compare_lists(data: Path, baseline: Path) -> None:
     for name in ("netease", "ifashion"):
         flags = "--config=lire_plus", f"--config.data.path={data / name}"
-        (ours, metrics), (theirs, baseline_metrics) = (
+        (seconds, metrics), (baseline_seconds, baseline_metrics) = (
             time_training(path, *flags) for path in (CHECKOUT, baseline)
         )
         recalls = f"{metrics['test']['recall@20']:.4f} and {baseline_metrics['test']['recall@20']:.4f}"
-        print_row(f"lire_plus on {name}, to Recall@20 {recalls}", ours, theirs, theirs / ours)
+        print_row(
+            f"lire_plus on {name}, to Recall@20 {recalls}",
+            seconds,
+            baseline_seconds,
+            baseline_seconds / seconds,
+        )
 
 
 def compare_demo(_: Path, baseline: Path) -> None:
     runs = [[time_training(path, "--config=lire")[0] for path in (CHECKOUT, baseline)] for _ in range(3)]
-    ours, theirs = map(statistics.median, zip(*runs, strict=True))
-    print_row("the demo", ours, theirs, theirs / ours)
+    seconds, baseline_seconds = map(statistics.median, zip(*runs, strict=True))
+    print_row("the demo", seconds, baseline_seconds, baseline_seconds / seconds)
 
 
 def compare_edits(_: Path, baseline: Path) -> None:
@@ -80,8 +85,8 @@ def compare_edits(_: Path, baseline: Path) -> None:
             [float(run_python(path, "-c", EDIT_SCRIPT, workdir)) for path in (CHECKOUT, baseline)]
             for _ in range(3)
         ]
-    ours, theirs = map(statistics.median, zip(*runs, strict=True))
-    print_row("add_lists at 100,000 lists", ours, theirs, theirs / ours)
+    seconds, baseline_seconds = map(statistics.median, zip(*runs, strict=True))
+    print_row("add_lists at 100,000 lists", seconds, baseline_seconds, baseline_seconds / seconds)
 
 
 def compare_update(data: Path, _: Path) -> None:
@@ -94,7 +99,7 @@ def compare_update(data: Path, _: Path) -> None:
                 (path := Path(directory, f"tables{night}")).mkdir()
                 for table_name, table in tables.items():
                     table[table.night <= night].drop(columns="night").to_parquet(
-                        path / f"{table_name}.parquet"
+                        path / f"{table_name}.parquet", index=False
                     )
                 flags = ["--config=lire_plus", f"--config.data.path={path}"]
                 parent = [f"--config.train.init_from={directory}/{night - 1}"] if night else []

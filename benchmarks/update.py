@@ -80,7 +80,10 @@ def train_night(
 
 
 def compare_updates(config: ConfigDict, tables: dict[str, pd.DataFrame], directory: Path) -> list[float]:
-    """Returns the seconds, the change and the final recall, each from scratch and then for updates."""
+    """Returns the seconds, the change and the final recall, each from scratch and then for updates.
+
+    Before those come the seconds from scratch without compilation.
+    """
     first_run, _ = train_night(config, select_night(tables, 0), directory)
     runs, update_seconds = [first_run], []
     for night in range(1, NIGHT_COUNT + 1):
@@ -89,7 +92,8 @@ def compare_updates(config: ConfigDict, tables: dict[str, pd.DataFrame], directo
         update_seconds.append(seconds)
     jax.clear_caches()  # The updates have compiled code for the same shapes.
     second_run, second_seconds = train_night(config, select_night(tables, 1), directory)
-    last_run, last_seconds = train_night(config, select_night(tables, NIGHT_COUNT), directory)
+    _, cached_seconds = train_night(config, select_night(tables, 1), directory)
+    last_run, _ = train_night(config, select_night(tables, NIGHT_COUNT), directory)
 
     final_data = select_night(tables, NIGHT_COUNT + 1)
     recalls = [
@@ -97,8 +101,8 @@ def compare_updates(config: ConfigDict, tables: dict[str, pd.DataFrame], directo
         for run in (last_run, runs[-1])
     ]
     update_change = np.mean([compute_change(*pair) for pair in itertools.pairwise(runs)])
-    seconds_pair = (second_seconds + last_seconds) / 2, float(np.median(update_seconds))
-    return [*seconds_pair, compute_change(first_run, second_run), update_change, *recalls]
+    times = cached_seconds, second_seconds, float(np.median(update_seconds))
+    return [*times, compute_change(first_run, second_run), update_change, *recalls]
 
 
 def main() -> None:
@@ -106,7 +110,8 @@ def main() -> None:
         __doc__, datasets=["youshu", "spotify"], configs=["lire_plus", "lire"], split=["test"], seeds=[0]
     )
     measurements = itertools.product(("seconds", "change", "recall@20"), ("scratch", "update"))
-    print_header("data", "config", "seed", *(f"{name}: {kind}" for name, kind in measurements))
+    names = (f"{name}: {kind}" for name, kind in measurements)
+    print_header("data", "config", "seed", "seconds: scratch, already compiled", *names)
     cases = itertools.product(options.datasets, options.configs, options.split, options.seeds)
     for name, config_name, split, seed in cases:
         tables = make_tables(listrec.read(options.data / name), split)

@@ -18,13 +18,13 @@ _SOURCES = pa.array(["popular", "model"], pa.large_string())  # Indexed by `is_p
 
 
 class TextColumn(NamedTuple):
-    """The rows `indices` of `texts`. Arrow's `take` would be a tenth of a small HTTP request."""
+    """A column of text: the rows `indices` of `texts`. `tolist()` returns them as strings."""
 
     texts: pa.LargeStringArray
     indices: np.ndarray
 
     def tolist(self) -> list[str]:
-        indices = self.indices.tolist()
+        indices = self.indices.tolist()  # Arrow's `take` would cost a tenth of a small HTTP request.
         texts = {index: self.texts[index].as_py() for index in set(indices)}
         return [texts[index] for index in indices]
 

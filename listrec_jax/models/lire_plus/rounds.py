@@ -102,7 +102,7 @@ def apply_gradients(settings: RoundSettings, state: RoundState, gradients: LireP
     """Takes one step. A list embedding without a gradient keeps its value, its moments and its average."""
     has_gradient = (gradients.list_embeddings != 0).any(axis=1, keepdims=True)
     updated = listwise.apply_gradients(settings.make_optimizer(), *state, gradients)
-    return map_list_tables(functools.partial(jnp.where, has_gradient), updated, state)
+    return map_list_tables(lambda new, old: jnp.where(has_gradient, new, old), updated, state)
 
 
 def assign_microbatches(layout: BatchLayout) -> jax.Array:
