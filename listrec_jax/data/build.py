@@ -248,7 +248,7 @@ def _check_attribute_columns(table: Table | None, table_name: str, columns: Sequ
 
 
 def _index_ids(tables: Mapping[str, Table], kind: str) -> IdIndex:
-    if "impressions" in tables and not tables["impressions"].has_column(kind):
+    if kind != "user_id" and "impressions" in tables and not tables["impressions"].has_column(kind):
         tables = {name: table for name, table in tables.items() if name != "impressions"}
     if tables.keys().isdisjoint(_ID_COLUMNS[kind]):
         return IdIndex(pa.array([], pa.string()), {})

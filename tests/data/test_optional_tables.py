@@ -91,6 +91,19 @@ def test_invalid_impressions_fail_only_their_task(tmp_path, text, message):
         task_mapping.map_dataset(dataset, tasks.PREDICT_CLICKS)
 
 
+@pytest.mark.parametrize("table_name", ["friends", "impressions", "list_items", "user_items", "user_lists"])
+def test_empty_id_column_is_reported(table_name, caplog):
+    tables = listrec.generate(**support.SMALL, friends_per_user=2, impressions_per_user=2).tables
+    for column in tables[table_name].filter(like="_id"):
+        caplog.clear()
+        try:
+            dataset = listrec.from_frames(**tables | {table_name: tables[table_name].assign(**{column: ""})})
+            message = caplog.text + str(dataset.task_errors)
+        except ListrecError as error:
+            message = str(error)
+        assert table_name in message and column in message
+
+
 def test_row_order_and_format_do_not_change_the_data(tmp_path):
     data = listrec.generate(
         **support.SMALL, friends_per_user=4, impressions_per_user=200, user_attributes=True
