@@ -111,6 +111,7 @@ def train_pairwise(
     Returns:
         The trained `params`, the final `loss` per triple on a fixed sample, and the `optimizer_state`.
 
+    >>> import jax.numpy as jnp
     >>> from scipy.sparse import csr_array
     >>> from listrec_jax.losses import compute_bpr_log_posterior
     >>> params = {"user_embeddings": jnp.eye(2), "list_embeddings": jnp.zeros((2, 2))}
