@@ -235,9 +235,8 @@ def _find_covering_lists(data: Feedback) -> RaggedRows:
         return csr.from_pairs(entries, lists, (items.nnz, data.list_count))
 
     covering = csr.build_in_blocks(build_rows, data.follows @ data.list_lengths, budget=2**20)
-    row_capacity = arrays.round_up_to_bucket(
-        data.consumed.nnz, MIN_ENTRY_CAPACITY
-    )  # As coarse as the pairs'.
+    # There is a row for each consumed pair, so the row count uses the bucket size of the pairs.
+    row_capacity = arrays.round_up_to_bucket(data.consumed.nnz, MIN_ENTRY_CAPACITY)
     return RaggedRows.from_csr(csr.resize_csr(covering, row_capacity, data.list_count))
 
 
